@@ -1,0 +1,29 @@
+"""Inference kernels for JAX on NVIDIA GPUs, as plain functions."""
+
+from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
+from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
+from pallas_ops.quant.api import dequantize_fp8, quantize_fp8
+from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache
+from pallas_ops.runtime.choice import FallbackWarning, implementation
+from pallas_ops.runtime.explain import explain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "add_rms_norm",
+    "apply_rope",
+    "apply_rope_and_cache",
+    "bias_act",
+    "dequantize_fp8",
+    "dual_rms_norm",
+    "explain",
+    "gelu_and_mul",
+    "implementation",
+    "layer_norm",
+    "quantize_fp8",
+    "rms_norm",
+    "rope_cache",
+    "silu_and_mul",
+    "silu_and_mul_fp8",
+]

@@ -1,0 +1,66 @@
+"""The activation kernels."""
+
+import functools
+from collections.abc import Callable
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_ops.activation import functions
+from pallas_ops.mosaic import fp8
+from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
+from pallas_ops.mosaic.tile import Tile, vector_length
+from pallas_ops.runtime import Padding
+
+
+def _one_sweep(x: Array, width: int) -> Callable[[int], Tile]:
+    def tile(rows: int) -> Tile:
+        whole = Tile.fit(rows, width, vector=vector_length(x), lanes=32, row_sweeps=2)
+        return whole.resized(whole.rows, whole.sweep)
+
+    return tile
+
+
+def _gated(activation: Callable[[Array], Array], block: Block, gate: Rows, up: Rows) -> Array:
+    return activation(block.load(gate)) * block.load(up)
+
+
+def _halves(x: Array, up: Array | None) -> tuple[list[Rows], int]:
+    """The views of the gate and of what it multiplies, and their width."""
+    width = x.shape[-1] // 2 if up is None else x.shape[-1]
+    return [Rows(x), Rows(x, start=width) if up is None else Rows(up)], width
+
+
+def _gated_map(
+    activation: Callable[[Array], Array], x: Array, up: Array | None, dtype: DTypeLike
+) -> RowMap:
+    inputs, width = _halves(x, up)
+    result = Rows.like(x, dtype, width=width)
+    return RowMap(functools.partial(_gated, activation), inputs, [result], _one_sweep(x, width))
+
+
+def silu_and_mul(x: Array, up: Array | None, *, padding: Padding) -> tuple[Array, ...]:
+    return map_rows("silu_and_mul", padding, _gated_map(functions.silu, x, up, x.dtype))
+
+
+def gelu_and_mul(
+    x: Array, up: Array | None, *, approximate: bool, out_dtype: DTypeLike, padding: Padding
+) -> tuple[Array, ...]:
+    gelu = functions.gelu_tanh if approximate else functions.gelu
+    return map_rows("gelu_and_mul", padding, _gated_map(gelu, x, up, out_dtype))
+
+
+def silu_and_mul_fp8(x: Array, *, transpose_scales: bool, padding: Padding) -> tuple[Array, ...]:
+    inputs, width = _halves(x, None)
+    body = functools.partial(_gated, functions.silu)
+    job = fp8.quantizing(body, inputs, width=width, transpose_scales=transpose_scales)
+    return map_rows("silu_and_mul_fp8", padding, job)
+
+
+def bias_act(x: Array, bias: Array | None, *, activation: str, padding: Padding) -> tuple[Array, ...]:
+    def body(block: Block, x: Rows, bias: Columns | None) -> Array:
+        values = block.load(x)
+        return functions.BY_NAME[activation](values if bias is None else values + block.load(bias))
+
+    job = RowMap(body, [Rows(x), Columns(bias)], [Rows.like(x)], _one_sweep(x, x.shape[-1]))
+    return map_rows("bias_act", padding, job)

@@ -1,0 +1,82 @@
+"""A case: one real use of an op, for any number of rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+_PERIOD = 1_000_003  # Larger arrays repeat their values. It is prime, so their rows still differ.
+
+
+@dataclass(frozen=True)
+class Random:
+    """An array yet to be drawn. `sample(rng, size)` gives its values."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    sample: Callable[[np.random.Generator, int], np.ndarray]
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        values = self.sample(rng, min(math.prod(self.shape), _PERIOD))
+        return np.resize(values.astype(self.dtype), self.shape)
+
+
+def normal(*shape: int, dtype: DTypeLike = BF16, mean: float = 0.0, std: float = 1.0) -> Random:
+    return Random(shape, dtype, lambda rng, size: rng.normal(mean, std, size))
+
+
+def integers(*shape: int, low: int = 0, high: int) -> Random:
+    return Random(shape, jnp.int32, lambda rng, size: rng.integers(low, high, size))
+
+
+def distinct(*shape: int, low: int = 0, high: int) -> Random:
+    return Random(shape, jnp.int32, lambda rng, size: low + rng.permutation(high - low)[:size])
+
+
+def most_of(rows: int) -> Random:
+    """A `num_rows` that leaves some padding."""
+    return Random((), jnp.int32, lambda rng, size: np.array(rows * 2 // 3))
+
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`arguments(rows)` gives the keyword arguments of `op`, with a `Random` for each array."""
+
+    op: Callable[..., Any]
+    label: str
+    arguments: Callable[[int], dict[str, Any]]
+
+    def __str__(self) -> str:
+        return f"{self.op.__name__} {self.label}"
+
+    def types(self, rows: int, sharding: Any = None) -> Inputs:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self._arrays(rows)
+        )
+
+    def draw(self, rows: int, seed: int = 0) -> Inputs:
+        rng = np.random.default_rng(seed)
+        return jax.tree.map(lambda x: x.draw(rng), self._arrays(rows))
+
+    def function(self, implementation: str | None) -> Callable[[Inputs], Any]:
+        """The op as a function of what `draw` returns."""
+        options = {name: x for name, x in self.arguments(1).items() if not _is_random(x)}
+        return lambda inputs: self.op(**inputs, **options, implementation=implementation)
+
+    def _arrays(self, rows: int) -> Inputs:
+        return {name: x for name, x in self.arguments(rows).items() if _is_random(x)}
+
+
+def _is_random(argument: Any) -> bool:
+    return any(isinstance(leaf, Random) for leaf in jax.tree.leaves(argument))

@@ -1,0 +1,8 @@
+"""The cases of every family."""
+
+from pallas_ops.activation import cases as activation
+from pallas_ops.norm import cases as norm
+from pallas_ops.quant import cases as quant
+from pallas_ops.rope import cases as rope
+
+CASES = (*norm.CASES, *rope.CASES, *activation.CASES, *quant.CASES)

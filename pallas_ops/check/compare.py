@@ -1,0 +1,44 @@
+"""Whether two implementations of the same f32 arithmetic agree."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_F32_TOLERANCE = 1e-5
+_FLIP_RATE = {1: 0.001, 2: 0.01}  # By item size: the share of values that may round the other way.
+_FLIP_ALLOWANCE = 16  # Ties come in bursts, which a small array cannot average out.
+
+
+def error(got: Any, want: Any) -> float:
+    """The worst error in two pytrees of results, as a fraction of what is allowed. 1 passes.
+
+    An f32 value may be off by 1e-5 of itself plus 1e-5 of the array's mean magnitude. A narrower
+    one may also be one step away, as when it lay near a tie, but only a few in an array may be.
+    NaNs and infinities must match, as must shapes and dtypes.
+    """
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return max(_array_error(np.asarray(a), np.asarray(b)) for a, b in pairs)
+
+
+def _array_error(got: np.ndarray, want: np.ndarray) -> float:
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return np.inf
+    dtype = want.dtype
+    got, want = got.astype(np.float32), want.astype(np.float32)
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return np.inf
+    if not finite.any():
+        return 0.0
+
+    difference, magnitude = np.abs(got[finite] - want[finite]), np.abs(want[finite])
+    allowed = _F32_TOLERANCE * (magnitude + magnitude.mean()) + np.finfo(np.float32).tiny
+    if dtype.itemsize not in _FLIP_RATE:
+        return float((difference / allowed).max())
+    info = jnp.finfo(dtype)
+    step = np.maximum(magnitude, float(info.tiny)) * float(info.eps)
+    flips = np.count_nonzero(difference > allowed)
+    flips_allowed = _FLIP_RATE[dtype.itemsize] * want.size + min(_FLIP_ALLOWANCE, want.size / 8 + 1)
+    return max(float((difference / (allowed + step)).max()), flips / flips_allowed)

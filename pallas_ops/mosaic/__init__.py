@@ -1,0 +1,1 @@
+"""Building blocks that the Mosaic GPU kernels of several families share."""

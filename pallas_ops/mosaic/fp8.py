@@ -1,0 +1,73 @@
+"""FP8 in a row kernel: a tile is one block of 128 columns wide, with a scale for each row."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, View
+from pallas_ops.mosaic.tile import Tile
+from pallas_ops.references.quant import E4M3_MAX, FP8_BLOCK, SMALLEST_MAGNITUDE
+from pallas_ops.runtime import gpu
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scales(View):
+    """`[..., blocks]`, or `[..., blocks, rows]` when transposed."""
+
+    is_transposed: bool = field(metadata={"static": True})
+
+    @property
+    def run(self) -> int | None:
+        """The rows whose scales lie a fixed stride apart."""
+        return self.data.shape[-1] if self.is_transposed else None
+
+    def flat_shape(self) -> tuple[int, ...]:
+        kept = 2 if self.is_transposed else 1
+        return math.prod(self.data.shape[:-kept]), *self.data.shape[-kept:]
+
+    def read(self, block: Block) -> Array:
+        return block.tile.read_per_row(self._window(block))
+
+    def write(self, block: Block, value: Array) -> None:
+        block.tile.store_per_row(self._window(block), value)
+
+    def _window(self, block: Block) -> Any:
+        column = lax.div(block.column, FP8_BLOCK)
+        if self.run is None:
+            return self.data.at[pl.ds(block.row, block.tile.rows), column]
+        matrix, row = split_index(block.row, self.run)
+        return self.data.at[matrix, column, pl.ds(row, block.tile.rows)]
+
+
+def needs_fp8(*arrays: Any, **options: Any) -> str | None:
+    return gpu.needs(gpu.ADA, "converting FP8")
+
+
+def block_tile(rows: int) -> Tile:
+    return Tile.fit(rows, FP8_BLOCK, vector=8, lanes=16, row_sweeps=2)
+
+
+def quantizing(
+    body: Callable[..., Array], inputs: Sequence[Rows], *, width: int, transpose_scales: bool
+) -> RowMap:
+    """The map from `inputs` to the codes and the scales of `body`'s result."""
+    x, blocks = inputs[0].data, width // FP8_BLOCK
+    shape = (*x.shape[:-2], blocks, x.shape[-2]) if transpose_scales else (*x.shape[:-1], blocks)
+    scales = Scales(jax.ShapeDtypeStruct(shape, jnp.float32), transpose_scales)
+
+    def quantize(block: Block, *views: View) -> tuple[Array, Array]:
+        y = body(block, *views)
+        scale = jnp.maximum(jnp.abs(y).max(axis=1), SMALLEST_MAGNITUDE) / E4M3_MAX
+        # No clamp: the largest product is 448 to within an f32 rounding, and so rounds to it.
+        return y * block.tile.spread(1 / scale), scale
+
+    codes = Rows.like(x, jnp.float8_e4m3fn, width=width)
+    return RowMap(quantize, inputs, [codes, scales], block_tile, scales.run)

@@ -1,0 +1,55 @@
+"""Launching a kernel that streams between global memory and registers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+def launch(
+    name: str, body: Callable[..., None], *, blocks: int, inputs: Any, result_types: Any
+) -> Any:
+    """Runs `body(block, inputs, results)` on `blocks` warpgroups, with refs in both pytrees.
+
+    The grid has one axis, since CUDA's other two stop at 65,535. The body must not read what it
+    writes: the barriers that would order the two are left out.
+    """
+    arrays, input_tree = jax.tree.flatten(inputs)
+    types, result_tree = jax.tree.flatten(result_types)
+
+    def kernel(*refs: Any) -> None:
+        input_refs, result_refs = refs[: len(arrays)], refs[len(arrays) :]
+        block = lax.axis_index("block")
+        body(block, input_tree.unflatten(input_refs), result_tree.unflatten(result_refs))
+
+    results = plgpu.kernel(
+        kernel,
+        out_type=types,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(*arrays)
+    return result_tree.unflatten(results)
+
+
+def share_blocks(block: Array, jobs: Sequence[tuple[int, Callable[[Array], None]]]) -> None:
+    """Gives each job its number of consecutive blocks, and calls it with the index among them."""
+    if len(jobs) == 1:
+        return jobs[0][1](block)
+    (blocks, job), *others = jobs
+    lax.cond(block < blocks, lambda: job(block), lambda: share_blocks(block - blocks, others))
+
+
+def split_index(index: Array, size: int) -> tuple[Array, Array]:
+    """`divmod` for an index that is never negative, without the corrections for one that is."""
+    return lax.div(index, size), lax.rem(index, size)
+
+
+def real_rows_from(row: Array, counts_ref: Any, total_rows: int) -> Array:
+    """How many real rows there are from `row` to the end of the group that shares its count."""
+    group, offset = split_index(row, total_rows // counts_ref.size)
+    return jnp.maximum(counts_ref[group], 0) - offset

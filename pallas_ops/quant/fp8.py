@@ -1,0 +1,24 @@
+"""The kernels that convert to and from block-scaled FP8."""
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_ops.mosaic import fp8
+from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, map_rows
+from pallas_ops.runtime import Padding
+
+
+def quantize_fp8(x: Array, *, transpose_scales: bool, padding: Padding) -> tuple[Array, ...]:
+    job = fp8.quantizing(Block.load, [Rows(x)], width=x.shape[-1], transpose_scales=transpose_scales)
+    return map_rows("quantize_fp8", padding, job)
+
+
+def dequantize_fp8(
+    q: Array, scales: Array, *, dtype: DTypeLike, transpose_scales: bool, padding: Padding
+) -> tuple[Array, ...]:
+    def body(block: Block, q: Rows, scales: fp8.Scales) -> Array:
+        return block.load(q) * block.tile.spread(block.load(scales))
+
+    view = fp8.Scales(scales, transpose_scales)
+    job = RowMap(body, [Rows(q), view], [Rows.like(q, dtype)], fp8.block_tile, view.run)
+    return map_rows("dequantize_fp8", padding, job)

@@ -1,0 +1,190 @@
+"""Rotary position embedding, alone or fused with the write to a KV cache."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pallas_ops.references import rope as references
+from pallas_ops.rope import kernels
+from pallas_ops.rope.frequencies import frequencies
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.checks import FLOATS, FP8
+from pallas_ops.runtime.padding import real_rows
+
+
+def rope_cache(
+    max_positions: int,
+    rotary_dim: int,
+    *,
+    theta: float = 10000.0,
+    scaling: Mapping[str, Any] | None = None,
+) -> Array:
+    """`[cos(angle) | sin(angle)]`, with `angle[p, i] = p * theta ** (-2 * i / rotary_dim)`.
+
+    A table to build once and pass to `apply_rope`. It is plain JAX, with no kernel to choose.
+
+    Args:
+      max_positions: At most 2**24, past which f32 cannot tell positions apart.
+      rotary_dim: How many channels of each head are rotated. Even.
+      scaling: A model config's `rope_scaling` or `rope_parameters`, whose `rope_type` is
+        "default", "linear", "llama3" or "yarn".
+
+    Returns:
+      f32, `[max_positions, rotary_dim]`.
+    """
+    check = Check("rope_cache")
+    max_positions = check.size("max_positions", max_positions)
+    rotary_dim = check.size("rotary_dim", rotary_dim)
+    check.that(max_positions <= 2**24, "max_positions", "be at most 2**24", max_positions)
+    check.that(rotary_dim % 2 == 0, "rotary_dim", "be even", rotary_dim)
+    check.that(check.number("theta", theta) > 1, "theta", "be above 1", theta)
+    return references.rope_cache(max_positions, *frequencies(rotary_dim, float(theta), scaling))
+
+
+def _per_token(check: Check, name: str, value: ArrayLike, tokens: tuple[int, ...]) -> Array:
+    x = check.integers(name, value)
+    sizes = zip(reversed(x.shape), reversed(tokens), strict=False)
+    fits = x.ndim <= len(tokens) and all(size in (1, wanted) for size, wanted in sizes)
+    check.that(fits, name, f"broadcast to the token axes {tokens}", f"shape {x.shape}")
+    return jnp.broadcast_to(x, tokens)
+
+
+def _rope_arguments(
+    check: Check, q: ArrayLike, k: ArrayLike, positions: ArrayLike, cache: ArrayLike
+) -> tuple[Array, Array, Array, Array]:
+    q, k = check.floats("q", q, min_rank=2), check.floats("k", k, min_rank=2)
+    tokens, dim = q.shape[:-2], q.shape[-1]
+    needs = f"be [..., heads, {dim}] with the token axes of q, {tokens}"
+    check.that((k.shape[:-2], k.shape[-1]) == (tokens, dim), "k", needs, f"shape {k.shape}")
+    cache = check.floats("cache", cache)
+    fits = cache.ndim == 2 and cache.size > 0 and cache.shape[1] % 2 == 0 and cache.shape[1] <= dim
+    needs = f"be [max_positions, rotary_dim], with rotary_dim even and at most the head size {dim}"
+    check.that(fits, "cache", needs, f"shape {cache.shape}")
+    return q, k, _per_token(check, "positions", positions, tokens), cache
+
+
+_APPLY_ROPE = Op(
+    references.apply_rope,
+    (Kernel("pallas", kernels.apply_rope, refuses=kernels.unsupported),),
+    axes="...Qd, ...Kd, ..., pr -> ...Qd, ...Kd",
+    pad_with=(0, 1),
+)
+
+
+def apply_rope(
+    q: ArrayLike,
+    k: ArrayLike,
+    positions: ArrayLike,
+    cache: ArrayLike,
+    *,
+    interleaved: bool = False,
+    num_rows: ArrayLike | None = None,
+    out: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """`(a, b) -> (a * cos - b * sin, b * cos + a * sin)`, for pairs of channels of `q` and `k`.
+
+    Args:
+      q: `[..., tokens, heads, dim]`, as is `k`, which may have fewer heads.
+      positions: `[..., tokens]`, or anything that broadcasts to it. One outside the cache is
+        clamped into it.
+      cache: `[max_positions, R]`, from `rope_cache`. Channels from R on are left as they are.
+      interleaved: Pair channel 2i with 2i + 1 (GPT-J), not i with i + R / 2 (NeoX, Llama).
+      num_rows: The run-time count of real tokens. The others come back unchanged, or as in `out`.
+
+    Returns:
+      `q` and `k`, rotated.
+    """
+    check = Check("apply_rope")
+    return dispatch(
+        _APPLY_ROPE,
+        *_rope_arguments(check, q, k, positions, cache),
+        interleaved=check.flag("interleaved", interleaved),
+        num_rows=num_rows,
+        out=out,
+        implementation=implementation,
+    )
+
+
+_APPLY_ROPE_AND_CACHE = Op(
+    references.apply_rope_and_cache,
+    (Kernel("pallas", kernels.apply_rope_and_cache, refuses=kernels.unsupported),),
+    axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd, ...sKe, ...t -> ...tQd, ...tKd, ...sKd, ...sKe",
+    pad_with=(0, 1),
+)
+
+
+def apply_rope_and_cache(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    positions: ArrayLike,
+    cache: ArrayLike,
+    k_cache: ArrayLike,
+    v_cache: ArrayLike,
+    slots: ArrayLike,
+    *,
+    interleaved: bool = False,
+    num_rows: ArrayLike | None = None,
+    out: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array, Array, Array]:
+    """`q, k = apply_rope(...)`, then `k_cache[slots] = k` and `v_cache[slots] = v`, in one launch.
+
+    The caches are updated in place when they are donated, or carried by a loop.
+
+    Args:
+      v: `[..., tokens, kv_heads, value_dim]`. The other inputs are as for `apply_rope`.
+      k_cache: `[..., kv_heads, dim]`. Its leading axes, such as `[pages, page_size]`, number the
+        slots in row-major order. Keys are rounded straight from f32 to its dtype, which may be
+        `float8_e4m3fn` or `float8_e5m2`: those saturate, and no scale applies.
+      v_cache: `[..., kv_heads, value_dim]`, likewise.
+      slots: `[..., tokens]`, distinct. A slot out of range, such as -1, writes nothing.
+      num_rows: The run-time count of real tokens. The others write nothing, and their `q` and `k`
+        come back unchanged, or as in `out`.
+
+    Returns:
+      `q` and `k`, rotated, and both caches.
+    """
+    check = Check("apply_rope_and_cache")
+    q, k, positions, cache = _rope_arguments(check, q, k, positions, cache)
+    v = check.floats("v", v, min_rank=2)
+    check.that(v.shape[:-1] == k.shape[:-1], "v", f"match k in {k.shape[:-1]}", f"shape {v.shape}")
+    k_cache = check.floats("k_cache", k_cache, min_rank=3, dtypes=FLOATS + FP8)
+    check.floats("k_cache", k_cache, shape=k_cache.shape[:-2] + k.shape[-2:], dtypes=FLOATS + FP8)
+    v_cache = check.floats(
+        "v_cache", v_cache, shape=k_cache.shape[:-2] + v.shape[-2:], dtypes=FLOATS + FP8
+    )
+    tokens = positions.shape
+    slots = check.integers("slots", slots)
+    check.that(slots.shape == tokens, "slots", f"have shape {tokens}", slots.shape)
+
+    # Every token may write to any slot, so each of the two is one axis of the op.
+    def merged(x: Array) -> Array:
+        return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+
+    fills = check.out(out, 2, has_num_rows=num_rows is not None)
+    check.out_matches(fills, (q, k))
+    if num_rows is not None and (counts := check.integers("num_rows", num_rows)).ndim:
+        check.counts("num_rows", counts, tokens)
+        num_rows = real_rows(counts, tokens).ravel().astype(jnp.int32)
+    results = dispatch(
+        _APPLY_ROPE_AND_CACHE,
+        *map(merged, (q, k, v)),
+        positions.ravel(),
+        cache,
+        *map(merged, (k_cache, v_cache)),
+        slots.ravel(),
+        interleaved=check.flag("interleaved", interleaved),
+        num_rows=num_rows,
+        out=None if out is None else [None if x is None else merged(x) for x in fills],
+        implementation=implementation,
+    )
+    q, k, k_cache, v_cache = (
+        y.reshape(x.shape) for y, x in zip(results, (q, k, k_cache, v_cache), strict=True)
+    )
+    return q, k, k_cache, v_cache

@@ -1,0 +1,113 @@
+"""Argument checks. Each error names the op, the argument, what it needs and what it got."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The checks of one op. Those that return give the argument back in its canonical form."""
+
+    op: str
+
+    def that(self, holds: bool, name: str, needs: str, got: object) -> None:
+        if not holds:
+            raise ValueError(f"{self.op}: {name} must {needs}, got {got}")
+
+    def floats(
+        self,
+        name: str,
+        value: Any,
+        *,
+        shape: Sequence[int] | None = None,
+        min_rank: int = 1,
+        dtypes: Sequence[DTypeLike] = FLOATS,
+    ) -> Array:
+        x = self._array(name, value)
+        self.dtype(name, x.dtype, dtypes)
+        if shape is not None:
+            self.that(x.shape == tuple(shape), name, f"have shape {tuple(shape)}", x.shape)
+        self.that(x.ndim >= min_rank, name, f"have at least {min_rank} axes", f"shape {x.shape}")
+        return x
+
+    def integers(self, name: str, value: Any) -> Array:
+        """As int32. Wider values saturate, so that one out of range stays out of range."""
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8:
+            value = value.clip(max(_INT32.min, np.iinfo(value.dtype).min), _INT32.max)
+        x = self._array(name, value)
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(f"{self.op}: {name} must hold integers, got {x.dtype}")
+        if x.dtype.itemsize == 8:
+            x = x.clip(max(_INT32.min, jnp.iinfo(x.dtype).min), _INT32.max)
+        return x.astype(jnp.int32)
+
+    def counts(self, name: str, counts: Array, rows: tuple[int, ...]) -> None:
+        needs = f"be a scalar or have the shape of the first few row axes of {rows}"
+        self.that(counts.shape == rows[: counts.ndim], name, needs, f"shape {counts.shape}")
+
+    def dtype(self, name: str, value: Any, dtypes: Sequence[DTypeLike] = FLOATS) -> np.dtype:
+        allowed = [jnp.dtype(dtype) for dtype in dtypes]
+        for dtype in allowed:
+            if value is not None and dtype == value:
+                return dtype
+        names = " or ".join(dtype.name for dtype in allowed)
+        raise TypeError(f"{self.op}: {name} must be {names}, got {getattr(value, '__name__', value)}")
+
+    def number(self, name: str, value: Any, *, at_least: float = -math.inf) -> float:
+        is_concrete = isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer)
+        if not (isinstance(value, numbers.Real) or (is_concrete and value.ndim == 0)):
+            raise TypeError(f"{self.op}: {name} must be a static number, got {value!r}")
+        self.that(math.isfinite(value), name, "be finite", value)
+        self.that(value >= at_least, name, f"be at least {at_least}", value)
+        return float(value)
+
+    def size(self, name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{self.op}: {name} must be a static integer, got {value!r}")
+        self.that(int(value) > 0, name, "be positive", value)
+        return int(value)
+
+    def flag(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{self.op}: {name} must be a static bool, got {value!r}")
+        return bool(value)
+
+    def one_of(self, name: str, value: Any, choices: Collection[str]) -> str:
+        is_known = isinstance(value, str) and value in choices
+        self.that(is_known, name, f"be one of {tuple(choices)}", repr(value))
+        return value
+
+    def out(self, out: Any, count: int, *, has_num_rows: bool) -> tuple[Array | None, ...]:
+        """`out=` as one entry for each of the `count` results that have rows."""
+        if out is None:
+            return (None,) * count
+        self.that(has_num_rows, "out", "come with num_rows, as it gives the padding rows", "it alone")
+        given = tuple(out) if isinstance(out, tuple | list) else (out,)
+        self.that(len(given) == count, "out", f"hold {count} array(s), one a result", len(given))
+        return tuple(None if x is None else self._array("out", x) for x in given)
+
+    def out_matches(self, out: Sequence[Array | None], results: Sequence[Array]) -> None:
+        for x, result in zip(out, results, strict=False):
+            if x is not None:
+                self.floats("out", x, shape=result.shape, dtypes=[result.dtype])
+
+    def _array(self, name: str, value: Any) -> Array:
+        try:
+            return jnp.asarray(value)
+        except (TypeError, ValueError, OverflowError) as error:
+            got = type(value).__name__
+            raise TypeError(f"{self.op}: {name} must be an array, got {got}: {error}") from None

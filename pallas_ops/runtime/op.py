@@ -1,0 +1,96 @@
+"""The declaration of an op, and the description of one call to it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from pallas_ops.runtime.axes import Axes, Labels
+
+Objection = Callable[..., str | None]
+"""Takes the reference's arguments, as shapes and dtypes, and returns a reason or None."""
+
+
+def _no_objection(*arrays: Any, **options: Any) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One GPU implementation of an op.
+
+    Attributes:
+      run: Takes the reference's arguments, and `padding=` if the op declares `pad_with`.
+      refuses: Why the kernel cannot take a call. The answer must not depend on the length of an
+        independent axis, since sharding shortens those after the choice is made.
+      loses: Why XLA is faster on a call. Only the default choice heeds it.
+    """
+
+    kind: Literal["pallas", "cuda", "triton"]
+    run: Callable[..., Any]
+    refuses: Objection = _no_objection
+    loses: Objection = _no_objection
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """All that the runtime needs to know about an op.
+
+    Attributes:
+      reference: Takes arrays (or None) by position and options by keyword. It names the op.
+      kernels: In order of preference.
+      axes: The op's signature (see `runtime.axes`), or a function from the reference's
+        arguments to it.
+      pad_with: For each result that has rows, what its padding rows hold when `out=` does not
+        say: None for zeros, or the position of the array that they are copied from.
+    """
+
+    reference: Callable[..., Any]
+    kernels: tuple[Kernel, ...]
+    axes: str | Callable[..., str]
+    pad_with: tuple[int | None, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.reference.__name__
+
+
+class Operands(NamedTuple):
+    """The run-time values of a call, or anything laid out like them: types, axes, shardings."""
+
+    arrays: tuple[Any, ...]
+    num_rows: Any
+    out: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """The static half of a call. With the flat operands, it is all that a rule is given."""
+
+    op: Op
+    options: tuple[tuple[str, Any], ...]
+    implementation: str | None
+    tree: Any
+
+    def __repr__(self) -> str:
+        return self.op.name
+
+    def operands(self, flat: Sequence[Any]) -> Operands:
+        return jax.tree.unflatten(self.tree, flat)
+
+    def apply(self, function: Callable[..., Any], arrays: Sequence[Any], **more: Any) -> Any:
+        """Calls a function that has the reference's signature."""
+        return function(*arrays, **dict(self.options), **more)
+
+    def axes(self, flat: Sequence[Any]) -> Axes:
+        arrays, axes = self.operands(flat).arrays, self.op.axes
+        return Axes.parse(self.apply(axes, arrays) if callable(axes) else axes, arrays[0].ndim)
+
+    def labels(self, flat: Sequence[Any]) -> list[Labels]:
+        """The axis labels of each flat operand."""
+        axes, (arrays, num_rows, out) = self.axes(flat), self.operands(flat)
+        counted = axes.rows[: 0 if num_rows is None else num_rows.ndim]
+        labels = (*axes.arrays, counted, *axes.results[: len(out)])
+        given = (*arrays, num_rows, *out)
+        return [label for label, x in zip(labels, given, strict=True) if x is not None]

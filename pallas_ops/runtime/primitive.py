@@ -1,0 +1,167 @@
+"""The one JAX primitive behind every op.
+
+It keeps a call whole through `vmap` and `grad`, and puts off the choice of implementation until
+lowering, when the platform is known.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import io_callback
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_ops.runtime import choice, compat, sharding
+from pallas_ops.runtime.checks import Check
+from pallas_ops.runtime.op import Call, Kernel, Op, Operands
+from pallas_ops.runtime.padding import padded_reference, padding_of
+
+op_p = Primitive("pallas_op")
+op_p.multiple_results = True
+compat.needs_devices_to_lower(op_p)
+
+_INTERPRETER = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
+
+
+def dispatch(
+    op: Op,
+    *arrays: Array | None,
+    implementation: str | None,
+    num_rows: Any = None,
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """Calls `op` on arrays that are already checked. Options must be hashable."""
+    check = Check(op.name)
+    operands = Operands(
+        arrays,
+        None if num_rows is None else check.integers("num_rows", num_rows),
+        check.out(out, len(op.pad_with), has_num_rows=num_rows is not None),
+    )
+    flat, tree = jax.tree.flatten(operands)
+    call = Call(op, tuple(options.items()), choice.requested(op, implementation), tree)
+    if operands.num_rows is not None:
+        check.counts("num_rows", operands.num_rows, flat[0].shape[: len(call.axes(flat).rows)])
+    results = _bind(call, *flat)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _bind(call: Call, *flat: Array) -> Sequence[Array]:
+    if sharding.explicit_mesh(flat) is not None:
+        return _bind_to_shards(call, *flat)
+    return op_p.bind(*flat, call=call)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _bind_to_shards(call: Call, *flat: Array) -> Sequence[Array]:
+    bind = functools.partial(op_p.bind, call=call)
+    return sharding.over_explicit_axes(bind, call, flat, sharding.explicit_mesh(flat))
+
+
+_bind_under_jit = jax.jit(op_p.bind, static_argnames="call")
+
+
+@op_p.def_impl
+def _run_eagerly(*flat: Array, call: Call) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        return _bind_under_jit(*flat, call=call)
+
+
+@op_p.def_effectful_abstract_eval
+def _result_types(*types: Any, call: Call) -> tuple[Sequence[Any], Any]:
+    def trace(*flat: Array) -> Sequence[Array]:
+        operands = call.operands(flat)
+        if any(out is not None for out in operands.out):
+            results = jax.tree.leaves(call.apply(call.op.reference, operands.arrays))
+            Check(call.op.name).out_matches(operands.out, results)
+        if call.implementation == "interpret":  # The interpreter's effect, to be declared here.
+            io_callback(lambda: None, None, ordered=True)
+        return padded_reference(call, *flat)
+
+    if call.implementation is not None:
+        choice.choose(call, types, "cuda")  # Refuse now what no platform would accept.
+    jaxpr = jax.make_jaxpr(trace)(*types)
+    return [t.update(weak_type=False) for t in jaxpr.out_avals], jaxpr.effects
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    """The values come from the chosen implementation and the derivatives from the reference."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def reference(*values: Array) -> Sequence[Array]:
+        moved = dict(zip(moving, values, strict=True))
+        return padded_reference(call, *(moved.get(i, x) for i, x in enumerate(primals)))
+
+    _, result_tangents = jax.jvp(
+        reference, [primals[i] for i in moving], [tangents[i] for i in moving]
+    )
+    return op_p.bind(*primals, call=call), result_tangents
+
+
+def _vmap(
+    axis: Any, flat: Sequence[Array], dims: Sequence[int | None], *, call: Call
+) -> tuple[Sequence[Array], list[int | None]]:
+    """The mapped axis becomes one more row axis. A mapped weight or table needs a loop."""
+    if all(dim is None for dim in dims):
+        results = op_p.bind(*flat, call=call)
+        return results, [None] * len(results)
+
+    def leading(i: int) -> Array:
+        return batching.bdim_at_front(flat[i], dims[i], axis.size, axis.explicit_mesh_axis)
+
+    arrays = call.operands(range(len(flat))).arrays
+    batchable = call.axes(flat).batchable
+    shared = {i for i, has_rows in zip(arrays, batchable, strict=True) if not has_rows} - {None}
+    if all(dims[i] is None for i in shared):
+        results = _bind(call, *(x if i in shared else leading(i) for i, x in enumerate(flat)))
+    else:
+        results = lax.map(
+            lambda mapped: _bind(call, *(mapped.get(i, x) for i, x in enumerate(flat))),
+            {i: jnp.moveaxis(flat[i], dim, 0) for i, dim in enumerate(dims) if dim is not None},
+        )
+    return results, [0] * len(results)
+
+
+def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
+    operands = call.operands(flat)
+    padding = {"padding": padding_of(call, operands)} if call.op.pad_with else {}
+    is_simulated = call.implementation == "interpret"
+    mode = plgpu.force_gpu_interpret_mode(_INTERPRETER) if is_simulated else contextlib.nullcontext()
+    with mode, jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        return jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding))
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:
+    platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+    chosen = choice.choose(call, ctx.avals_in, platform)
+    if chosen.is_fallback:
+        choice.warn_once(call.op.name, chosen.reason)
+
+    def run(*flat: Array) -> Sequence[Array]:
+        if chosen.kernel is None:
+            return padded_reference(call, *flat)
+        kernel = functools.partial(_run_kernel, chosen.kernel, call)
+        if chosen.name == "interpret" or not _is_partitioned(ctx.module_context.axis_context):
+            return kernel(*flat)
+        return sharding.over_automatic_axes(kernel, call, flat)
+
+    return mlir.lower_fun(run)(ctx, *values)
+
+
+def _is_partitioned(axis_context: Any) -> bool:
+    """Whether the compiler has yet to split this part of the program between devices."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        return set(axis_context.manual_axes) != set(axis_context.mesh.axis_names)
+    return axis_context.num_devices > 1
+
+
+ad.primitive_jvps[op_p] = _jvp
+batching.fancy_primitive_batchers[op_p] = _vmap
+mlir.register_lowering(op_p, functools.partial(_lower, platform=None))
+mlir.register_lowering(op_p, functools.partial(_lower, platform="cuda"), platform="cuda")

@@ -1,0 +1,108 @@
+"""Running a call on each device's own shard.
+
+Independent axes stay split as they arrive, and the others are gathered. Meshes with explicit axes
+carry their shardings in the types, so the call becomes a `shard_map` while it is traced. With
+automatic axes only the compiler knows them, and it calls back while it partitions the program.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pallas_ops.runtime.axes import Labels, is_independent
+from pallas_ops.runtime.op import Call
+from pallas_ops.runtime.padding import real_rows
+
+Run = Callable[..., Sequence[Array]]
+
+
+def explicit_mesh(flat: Sequence[Array]) -> Any:
+    """The operands' mesh if it has explicit axes, else None."""
+    meshes = (jax.typeof(x).sharding.mesh for x in flat)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -> Sequence[Array]:
+    with jax.sharding.use_abstract_mesh(mesh):
+        run, flat = _with_local_counts(run, call, flat)
+        specs, result_specs = _local_specs(call, [jax.typeof(x) for x in flat], mesh)
+        return jax.shard_map(
+            lambda *shards: tuple(run(*shards)),
+            out_specs=result_specs,
+            axis_names=set(mesh.explicit_axes),
+        )(*map(jax.sharding.reshard, flat, specs))
+
+
+def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence[Array]:
+    run, flat = _with_local_counts(run, call, flat)
+    labels, result_labels = call.labels(flat), call.axes(flat).results
+
+    def local(*shards: Array) -> tuple[Array, ...]:
+        return tuple(run(*shards))
+
+    def partition(mesh: Any, types: Sequence[Any], result_types: Any) -> tuple[Any, ...]:
+        specs = _local_specs(call, types, mesh)
+        shardings, result_shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
+        return mesh, local, result_shardings, shardings
+
+    def factors(arrays: Sequence[Labels]) -> Any:
+        return tuple(tuple(f"axis_{label}" for label in array) for array in arrays)
+
+    whole = {x for array in (*labels, *result_labels) for x in array if not is_independent(x)}
+    partitioned = custom_partitioning(local)
+    partitioned.def_partition(
+        partition,
+        sharding_rule=SdyShardingRule(
+            factors(labels),
+            factors(result_labels),
+            need_replication_factors=factors([tuple(sorted(whole))])[0],
+        ),
+    )
+    return partitioned(*flat)
+
+
+def _local_specs(
+    call: Call, types: Sequence[Any], mesh: Any
+) -> tuple[tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
+    """How to split the operands and the results: each label as the first operand splits it."""
+    labels, result_labels = call.labels(types), call.axes(types).results
+    split: dict[str, tuple[str, ...]] = {}
+    for array, t in zip(labels, types, strict=True):
+        for label, size, entry in zip(array, t.shape, t.sharding.spec, strict=False):
+            names = (entry,) if isinstance(entry, str) else tuple(entry or ())
+            beside = {x for other in (*labels, *result_labels) if label in other for x in other}
+            is_free = not any(name in split.get(x, ()) for x in beside for name in names)
+            is_even = size % math.prod(mesh.shape[name] for name in names) == 0
+            if names and is_independent(label) and is_free and is_even:
+                split.setdefault(label, names)
+
+    def specs(arrays: Sequence[Labels]) -> tuple[PartitionSpec, ...]:
+        return tuple(PartitionSpec(*map(split.get, array)) for array in arrays)
+
+    return specs(labels), specs(result_labels)
+
+
+def _with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run, Sequence[Array]]:
+    """Trades `num_rows` for a mask, which splits as the rows do, and has each shard count its part.
+
+    A shard keeps its rows in their global order, so its real rows still come first.
+    """
+    operands = call.operands(flat)
+    if operands.num_rows is None:
+        return run, flat
+    rows = operands.arrays[0].shape[: len(call.axes(flat).rows)]
+    counted = tuple(range(operands.num_rows.ndim, len(rows)))
+
+    def run_with_counts(*shards: Array) -> Sequence[Array]:
+        local = call.operands(shards)
+        counts = local.num_rows.sum(counted, dtype=jnp.int32)
+        return run(*jax.tree.leaves(local._replace(num_rows=counts)))
+
+    mask = real_rows(operands.num_rows, rows)
+    return run_with_counts, jax.tree.leaves(operands._replace(num_rows=mask))

@@ -1,0 +1,49 @@
+"""Gated activations, and an activation after a bias."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from .quant import quantize_fp8
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def _gated(activation: Callable[[Array], Array], x: Array, up: Array | None) -> Array:
+    gate, up = jnp.split(x, 2, axis=-1) if up is None else (x, up)
+    return activation(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+
+
+def silu_and_mul(x: Array, up: Array | None = None) -> Array:
+    return _gated(jax.nn.silu, x, up).astype(x.dtype)
+
+
+def gelu_and_mul(
+    x: Array,
+    up: Array | None = None,
+    *,
+    approximate: bool = False,
+    out_dtype: DTypeLike | None = None,
+) -> Array:
+    y = _gated(partial(jax.nn.gelu, approximate=approximate), x, up)
+    return y.astype(x.dtype if out_dtype is None else out_dtype)
+
+
+def bias_act(x: Array, bias: Array | None = None, *, activation: str = "identity") -> Array:
+    wide = x.astype(jnp.float32)
+    if bias is not None:
+        wide += jnp.broadcast_to(bias.astype(jnp.float32), x.shape)
+    return ACTIVATIONS[activation](wide).astype(x.dtype)
+
+
+def silu_and_mul_fp8(x: Array, *, transpose_scales: bool = False) -> tuple[Array, Array]:
+    return quantize_fp8(_gated(jax.nn.silu, x, None), transpose_scales=transpose_scales)

@@ -1,0 +1,45 @@
+"""RMSNorm and LayerNorm over the last axis."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+def _per_column(vector: Array, x: Array) -> Array:
+    return jnp.broadcast_to(vector.astype(jnp.float32), x.shape)
+
+
+def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, weight_offset: float = 0.0) -> Array:
+    wide = x.astype(jnp.float32)
+    normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (normed * (_per_column(weight, x) + weight_offset)).astype(x.dtype)
+
+
+def add_rms_norm(
+    x: Array, residual: Array, weight: Array, *, eps: float = 1e-6, weight_offset: float = 0.0
+) -> tuple[Array, Array]:
+    total = x.astype(jnp.float32) + residual.astype(jnp.float32)
+    y = rms_norm(total, weight, eps=eps, weight_offset=weight_offset)
+    return y.astype(x.dtype), total.astype(jnp.promote_types(x.dtype, residual.dtype))
+
+
+def dual_rms_norm(
+    x1: Array, weight1: Array, x2: Array, weight2: Array, *, eps: float = 1e-6
+) -> tuple[Array, Array]:
+    return rms_norm(x1, weight1, eps=eps), rms_norm(x2, weight2, eps=eps)
+
+
+def layer_norm(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: DTypeLike | None = None,
+) -> Array:
+    wide = x.astype(jnp.float32)
+    centred = wide - jnp.mean(wide, axis=-1, keepdims=True)
+    y = rms_norm(centred, weight, eps=eps)
+    if bias is not None:
+        y += _per_column(bias, x)
+    return y.astype(x.dtype if out_dtype is None else out_dtype)

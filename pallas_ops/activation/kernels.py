@@ -1,6 +1,7 @@
 """The activation kernels."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from jax import Array
@@ -9,13 +10,18 @@ from jax.typing import DTypeLike
 from pallas_ops.activation import functions
 from pallas_ops.mosaic import fp8
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
-from pallas_ops.mosaic.tile import Tile, vector_length
+from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.runtime import Padding
 
 
-def _one_sweep(x: Array, width: int) -> Callable[[int], Tile]:
+def _one_sweep(x: Array, width: int, row_sweeps: int) -> Callable[[int], Tile]:
+    """As wide as divides the row. Each thread has four loads in flight, unless `x` is small."""
+    vector = math.gcd(vector_length(x), width)
+    lanes = max(math.gcd(THREADS, width // vector), 16)
+
     def tile(rows: int) -> Tile:
-        whole = Tile.fit(rows, width, vector=vector_length(x), lanes=32, row_sweeps=2)
+        sweeps = 1 if is_small(x) else row_sweeps
+        whole = Tile.fit(rows, width, vector=vector, lanes=lanes, row_sweeps=sweeps)
         return whole.resized(whole.rows, whole.sweep)
 
     return tile
@@ -36,7 +42,7 @@ def _gated_map(
 ) -> RowMap:
     inputs, width = _halves(x, up)
     result = Rows.like(x, dtype, width=width)
-    return RowMap(functools.partial(_gated, activation), inputs, [result], _one_sweep(x, width))
+    return RowMap(functools.partial(_gated, activation), inputs, [result], _one_sweep(x, width, 2))
 
 
 def silu_and_mul(x: Array, up: Array | None, *, padding: Padding) -> tuple[Array, ...]:
@@ -62,5 +68,5 @@ def bias_act(x: Array, bias: Array | None, *, activation: str, padding: Padding)
         values = block.load(x)
         return functions.BY_NAME[activation](values if bias is None else values + block.load(bias))
 
-    job = RowMap(body, [Rows(x), Columns(bias)], [Rows.like(x)], _one_sweep(x, x.shape[-1]))
+    job = RowMap(body, [Rows(x), Columns(bias)], [Rows.like(x)], _one_sweep(x, x.shape[-1], 4))
     return map_rows("bias_act", padding, job)

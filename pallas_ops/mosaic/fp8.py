@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, View
-from pallas_ops.mosaic.tile import Tile
+from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.quant import E4M3_MAX, FP8_BLOCK, SMALLEST_MAGNITUDE
 from pallas_ops.runtime import gpu
 
@@ -51,8 +51,9 @@ def needs_fp8(*arrays: Any, **options: Any) -> str | None:
     return gpu.needs(gpu.ADA, "converting FP8")
 
 
-def block_tile(rows: int) -> Tile:
-    return Tile.fit(rows, FP8_BLOCK, vector=8, lanes=16, row_sweeps=2)
+def block_tile(x: Array) -> Callable[[int], Tile]:
+    sweeps = 1 if is_small(x) else 2
+    return lambda rows: Tile.fit(rows, FP8_BLOCK, vector=8, lanes=16, row_sweeps=sweeps)
 
 
 def quantizing(
@@ -70,4 +71,4 @@ def quantizing(
         return y * block.tile.spread(1 / scale), scale
 
     codes = Rows.like(x, jnp.float8_e4m3fn, width=width)
-    return RowMap(quantize, inputs, [codes, scales], block_tile, scales.run)
+    return RowMap(quantize, inputs, [codes, scales], block_tile(x), scales.run)

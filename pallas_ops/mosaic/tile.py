@@ -28,6 +28,11 @@ def vector_length(x: Any) -> int:
     return _WIDEST_ACCESS // x.dtype.itemsize
 
 
+def is_small(x: Any) -> bool:
+    """Whether `x` is too small to fill a GPU, so that latency counts for more than bandwidth."""
+    return x.size <= 2**20
+
+
 def _floor_power_of_two(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
@@ -54,9 +59,7 @@ class Tile:
           row_sweeps: How many rows each thread works on.
         """
         vector = math.gcd(vector, width)
-        lanes = _floor_power_of_two(min(lanes, width // vector))
-        if lanes < THREADS:  # Mosaic GPU can reduce over one warp or all four, but not over two.
-            lanes = min(lanes, WARP)
+        lanes = _floor_power_of_two(min(lanes, THREADS, width // vector))
         rows = _floor_power_of_two(min(rows, THREADS // lanes * row_sweeps))
         return cls(rows, width, lanes, vector)
 
@@ -161,9 +164,14 @@ def _layout(rows: int, lanes: int, vector: int, is_paired: bool) -> Any:
         warp_dims, lane_dims = (-9, -8), (-6, -5)
     layout = mgpu.TiledLayout(
         plgpu.Tiling(tuple(tiles)),
-        warp_dims=(plgpu.Replicated(THREADS // WARP // warps), *warp_dims),
-        lane_dims=(plgpu.Replicated(WARP // (warp_rows * warp_lanes)), *lane_dims),
+        warp_dims=(*_replicated(THREADS // WARP // warps), *warp_dims),
+        lane_dims=(*_replicated(WARP // (warp_rows * warp_lanes)), *lane_dims),
         vector_dim=-1,
         _check_canonical=False,
     ).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def _replicated(times: int) -> list[Any]:
+    """Never `Replicated(1)`: among the warp dims, it makes a sum silently skip two of the warps."""
+    return [plgpu.Replicated(times)] if times > 1 else []

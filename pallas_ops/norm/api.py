@@ -9,7 +9,7 @@ from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 
 _RMS_NORM = Op(
     references.rms_norm,
-    (Kernel("pallas", kernels.rms_norm, refuses=kernels.too_wide),),
+    (Kernel("pallas", kernels.rms_norm, refuses=kernels.unsupported),),
     axes="...d, d -> ...d",
     pad_with=(None,),
 )
@@ -49,7 +49,7 @@ def rms_norm(
 
 _ADD_RMS_NORM = Op(
     references.add_rms_norm,
-    (Kernel("pallas", kernels.add_rms_norm, refuses=kernels.too_wide),),
+    (Kernel("pallas", kernels.add_rms_norm, refuses=kernels.unsupported),),
     axes="...d, ...d, d -> ...d, ...d",
     pad_with=(None, None),
 )
@@ -94,7 +94,7 @@ def add_rms_norm(
 
 _DUAL_RMS_NORM = Op(
     references.dual_rms_norm,
-    (Kernel("pallas", kernels.dual_rms_norm, refuses=kernels.too_wide),),
+    (Kernel("pallas", kernels.dual_rms_norm, refuses=kernels.unsupported),),
     axes="...d, d, ...e, e -> ...d, ...e",
     pad_with=(None, None),
 )
@@ -137,7 +137,7 @@ def dual_rms_norm(
 
 _LAYER_NORM = Op(
     references.layer_norm,
-    (Kernel("pallas", kernels.layer_norm, refuses=kernels.too_wide),),
+    (Kernel("pallas", kernels.layer_norm, refuses=kernels.unsupported),),
     axes="...d, d, d -> ...d",
     pad_with=(None,),
 )

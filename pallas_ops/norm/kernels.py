@@ -8,33 +8,38 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
-from pallas_ops.mosaic.tile import Tile, vector_length
+from pallas_ops.mosaic.tile import Tile, is_small, vector_length
 from pallas_ops.runtime import Padding
 
 MAX_WIDTH = 32768
 
 
-def too_wide(*arrays: Any, **options: Any) -> str | None:
-    width = max(x.shape[-1] for x in arrays if x is not None)
-    return f"rows of {width} are wider than {MAX_WIDTH}" if width > MAX_WIDTH else None
+def unsupported(*arrays: Any, **options: Any) -> str | None:
+    for width in (x.shape[-1] for x in arrays if x is not None):
+        if not 2 <= width <= MAX_WIDTH:
+            return f"rows are {width} wide, and the kernel takes 2 to {MAX_WIDTH}"
+    return None
 
 
 def _whole_rows(x: Array) -> Callable[[int], Tile]:
+    """At least two loads in flight for each thread. The order of a row's sum then depends on its
+    width alone, so a row gives the same bits in a batch of any size."""
     width, vector = x.shape[-1], vector_length(x)
-    return lambda rows: Tile.fit(rows, width, vector=vector, lanes=128)
+    return lambda rows: Tile.fit(rows, width, vector=vector, lanes=width // (2 * vector))
 
 
-def _normalize(block: Block, x: Array, weight: Array, eps: float) -> Array:
-    return x * block.tile.spread(lax.rsqrt(block.tile.mean(x * x) + eps)) * weight
+def _unit_rms(block: Block, x: Array, eps: float) -> Array:
+    return x * block.tile.spread(lax.rsqrt(block.tile.mean(x * x) + eps))
 
 
-def _gain(block: Block, weight: Columns, offset: float) -> Array:
-    return block.load(weight) + offset if offset else block.load(weight)
+def _rms_norm(block: Block, x: Array, weight: Columns, eps: float, offset: float) -> Array:
+    gain = block.load(weight)  # Before the reduction, whose barrier would hold it back.
+    return _unit_rms(block, x, eps) * (gain + offset if offset else gain)
 
 
 def _rms_norm_map(x: Array, weight: Array, eps: float, weight_offset: float = 0.0) -> RowMap:
     def body(block: Block, x: Rows, weight: Columns) -> Array:
-        return _normalize(block, block.load(x), _gain(block, weight, weight_offset), eps)
+        return _rms_norm(block, block.load(x), weight, eps, weight_offset)
 
     return RowMap(body, [Rows(x), Columns(weight)], [Rows.like(x)], _whole_rows(x))
 
@@ -57,7 +62,7 @@ def add_rms_norm(
 ) -> tuple[Array, ...]:
     def body(block: Block, x: Rows, residual: Rows, weight: Columns) -> tuple[Array, Array]:
         total = block.load(x) + block.load(residual)
-        return _normalize(block, total, _gain(block, weight, weight_offset), eps), total
+        return _rms_norm(block, total, weight, eps, weight_offset), total
 
     inputs = [Rows(x), Rows(residual), Columns(weight)]
     results = [Rows.like(x), Rows.like(x, jnp.promote_types(x.dtype, residual.dtype))]
@@ -67,11 +72,18 @@ def add_rms_norm(
 def layer_norm(
     x: Array, weight: Array, bias: Array | None, *, eps: float, out_dtype: DTypeLike, padding: Padding
 ) -> tuple[Array, ...]:
-    def body(block: Block, x: Rows, weight: Columns, bias: Columns | None) -> Array:
-        values, gain = block.load(x), block.load(weight)
-        shift = None if bias is None else block.load(bias)
-        y = _normalize(block, values - block.tile.spread(block.tile.mean(values)), gain, eps)
-        return y if shift is None else y + shift
+    # Loading the weights first saves 0.2 us of latency, and costs a quarter of the bandwidth: they
+    # take up registers while the reductions run.
+    loads_weights_first = is_small(x)
+
+    def body(block: Block, x: Rows, *weights: Columns | None) -> Array:
+        def load_weights() -> list[Array]:
+            return [block.load(view) for view in weights if view is not None]
+
+        values, loaded = block.load(x), load_weights() if loads_weights_first else None
+        y = _unit_rms(block, values - block.tile.spread(block.tile.mean(values)), eps)
+        gain, *shift = loaded or load_weights()
+        return y * gain + shift[0] if shift else y * gain
 
     inputs = [Rows(x), Columns(weight), Columns(bias)]
     job = RowMap(body, inputs, [Rows.like(x, out_dtype)], _whole_rows(x))

@@ -20,5 +20,5 @@ def dequantize_fp8(
         return block.load(q) * block.tile.spread(block.load(scales))
 
     view = fp8.Scales(scales, transpose_scales)
-    job = RowMap(body, [Rows(q), view], [Rows.like(q, dtype)], fp8.block_tile, view.run)
+    job = RowMap(body, [Rows(q), view], [Rows.like(q, dtype)], fp8.block_tile(q), view.run)
     return map_rows("dequantize_fp8", padding, job)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.mosaic import fp8
 from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split_index
-from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
+from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.quant import saturating_cast
 from pallas_ops.runtime import Padding
 
@@ -98,7 +98,9 @@ def _launch(
     def body(index: Array, inputs: Any, results: Any) -> None:
         groups, positions, cache, slots, counts = inputs
         token, part = split_index(index, blocks_per_token)
-        angles = cache.at[jnp.clip(positions[token], 0, cache.shape[0] - 1)]
+
+        def angles() -> Any:
+            return cache.at[jnp.clip(positions[token], 0, cache.shape[0] - 1)]
 
         def run(i: int, tile: Tile, starts: range, part: Array) -> None:
             (x, fill, kv_cache), is_values = groups[i], i == len(results)
@@ -165,12 +167,12 @@ class _Piece(NamedTuple):
 def _tile(x: Array, heads: int, width: int) -> Tile:
     """A tile for `width` columns, or pairs, of at most `heads` heads."""
     is_paired = x.ndim == 4
-    vector = math.gcd(vector_length(x) // (2 if is_paired else 1), x.shape[2])
-    tile = Tile.fit(heads, width, vector=vector, lanes=THREADS, row_sweeps=2 if is_paired else 1)
+    vector, sweeps = math.gcd(4, vector_length(x) // 2 if is_paired else 4, x.shape[2]), 1 if is_small(x) else 2
+    tile = Tile.fit(heads, width, vector=vector, lanes=THREADS, row_sweeps=sweeps)
     return dataclasses.replace(tile, is_paired=is_paired)
 
 
-def _rotated(tile: Tile, x: Any, angles: Any) -> list[_Piece]:
+def _rotated(tile: Tile, x: Any, angles: Callable[[], Any]) -> list[_Piece]:
     half = tile.width
     first, second = pl.ds(0, half), pl.ds(half, half)
     if tile.is_paired:
@@ -178,7 +180,8 @@ def _rotated(tile: Tile, x: Any, angles: Any) -> list[_Piece]:
     else:
         a, b = tile.load(x.at[:, first]), tile.load(x.at[:, second])
     rest = _unchanged(tile, x, half if tile.is_paired else 2 * half)
-    cos, sin = tile.load(angles.at[first]), tile.load(angles.at[second])
+    row = angles()  # Last, so that the other loads are in flight while the position is awaited.
+    cos, sin = tile.load(row.at[first]), tile.load(row.at[second])
     a, b = a * cos - b * sin, b * cos + a * sin
     if tile.is_paired:
         return [_Piece(tile, 0, tile.zip(a, b)), *rest]

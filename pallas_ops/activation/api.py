@@ -7,6 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.activation import kernels
 from pallas_ops.mosaic.fp8 import needs_fp8
+from pallas_ops.mosaic.rowwise import too_few_elements
 from pallas_ops.references import activation as references
 from pallas_ops.references.quant import FP8_BLOCK
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
@@ -14,6 +15,10 @@ from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 
 def _gated_axes(x: Any, up: Any, **options: Any) -> str:
     return "...w, ...d -> ...d" if up is None else "...D, ...D -> ...D"
+
+
+def _too_few_gates(x: Any, up: Any, **options: Any) -> str | None:
+    return too_few_elements(x.size // 2 if up is None else x.size)
 
 
 def _gate_and_up(check: Check, x: ArrayLike, up: ArrayLike | None) -> tuple[Array, Array | None]:
@@ -26,7 +31,7 @@ def _gate_and_up(check: Check, x: ArrayLike, up: ArrayLike | None) -> tuple[Arra
 
 _SILU_AND_MUL = Op(
     references.silu_and_mul,
-    (Kernel("pallas", kernels.silu_and_mul),),
+    (Kernel("pallas", kernels.silu_and_mul, loses=_too_few_gates),),
     axes=_gated_axes,
     pad_with=(None,),
 )
@@ -59,7 +64,7 @@ def silu_and_mul(
 
 _GELU_AND_MUL = Op(
     references.gelu_and_mul,
-    (Kernel("pallas", kernels.gelu_and_mul),),
+    (Kernel("pallas", kernels.gelu_and_mul, loses=_too_few_gates),),
     axes=_gated_axes,
     pad_with=(None,),
 )
@@ -100,7 +105,7 @@ def gelu_and_mul(
 
 _BIAS_ACT = Op(
     references.bias_act,
-    (Kernel("pallas", kernels.bias_act),),
+    (Kernel("pallas", kernels.bias_act, loses=lambda x, *_, **__: too_few_elements(x.size)),),
     axes="...D, D -> ...D",
     pad_with=(0,),
 )

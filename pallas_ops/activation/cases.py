@@ -19,7 +19,10 @@ def biased(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, A
 
 
 def experts(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
-    return {"x": normal(3, rows, 2 * width, dtype=dtype), "counts": integers(3, high=rows + 1)} | more
+    return {
+        "x": normal(3, rows, 2 * width, dtype=dtype),
+        "counts": integers(3, high=rows + 1),
+    } | more
 
 
 CASES = (
@@ -44,7 +47,11 @@ CASES = (
         lambda n: biased(n, 3000, F16, activation="relu", num_rows=most_of(n)),
     ),
     Case(silu_and_mul_fp8, "2048 bf16", lambda n: fused(n, 2048)),
-    Case(silu_and_mul_fp8, "768 f32 transposed", lambda n: fused(n, 768, F32, transpose_scales=True)),
+    Case(
+        silu_and_mul_fp8, "768 f32 transposed", lambda n: fused(n, 768, F32, transpose_scales=True)
+    ),
     Case(silu_and_mul_fp8, "256 f16 experts", lambda n: experts(n, 256, F16)),
-    Case(silu_and_mul_fp8, "384 experts transposed", lambda n: experts(n, 384, transpose_scales=True)),
+    Case(
+        silu_and_mul_fp8, "384 experts transposed", lambda n: experts(n, 384, transpose_scales=True)
+    ),
 )

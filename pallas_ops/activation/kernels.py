@@ -63,7 +63,9 @@ def silu_and_mul_fp8(x: Array, *, transpose_scales: bool, padding: Padding) -> t
     return map_rows("silu_and_mul_fp8", padding, job)
 
 
-def bias_act(x: Array, bias: Array | None, *, activation: str, padding: Padding) -> tuple[Array, ...]:
+def bias_act(
+    x: Array, bias: Array | None, *, activation: str, padding: Padding
+) -> tuple[Array, ...]:
     def body(block: Block, x: Rows, bias: Columns | None) -> Array:
         values = block.load(x)
         return functions.BY_NAME[activation](values if bias is None else values + block.load(bias))

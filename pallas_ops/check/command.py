@@ -24,7 +24,9 @@ def check(cases: Sequence[Case]) -> bool:
     device = jax.devices()[0]
     implementation = "pallas" if device.platform == "gpu" else "interpret"
     how = "compiled" if implementation == "pallas" else "interpreted, since JAX sees no GPU"
-    print(f"pallas-ops {po.__version__}, JAX {jax.__version__}, {device.device_kind}: kernels {how}\n")
+    print(
+        f"pallas-ops {po.__version__}, JAX {jax.__version__}, {device.device_kind}: kernels {how}\n"
+    )
 
     line = f"{{:{max(len(str(case)) for case in cases)}}}  {{:>17}}  {{}}".format
     print(line("case", "error / tolerance", "result"))

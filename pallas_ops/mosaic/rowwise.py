@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from pallas_ops.mosaic import streaming
 from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split_index
 from pallas_ops.mosaic.tile import Tile
 from pallas_ops.runtime import Padding
@@ -111,6 +112,11 @@ class RowMap:
     run: int | None = None
 
 
+def too_few_elements(count: int) -> str | None:
+    """`Kernel.loses` for an elementwise op that XLA also does in one launch."""
+    return "XLA is faster on under 100,000 results" if count < 100_000 else None
+
+
 def map_rows(name: str, padding: Padding, *maps: RowMap) -> tuple[Array, ...]:
     """Runs the maps side by side in one launch, and returns their results in order."""
     counts = None if padding.counts is None else padding.counts.ravel()
@@ -164,7 +170,9 @@ class _Region:
     def block(self, index: Array) -> Block:
         """Consecutive blocks go along a row, so that they read consecutive memory."""
         index, across = split_index(index, len(self.columns))
-        run, down = (0, index) if self.run == self.total_rows else split_index(index, len(self.rows))
+        run, down = (
+            (0, index) if self.run == self.total_rows else split_index(index, len(self.rows))
+        )
         row = run * self.run + self.rows.start + down * self.rows.step
         return Block(self.tile, row, self.columns.start + across * self.columns.step)
 
@@ -173,7 +181,8 @@ def _regions(row_map: RowMap, counts: Array | None) -> Iterator[_Region]:
     """Whole tiles, narrower ones for the columns left over, and single rows for the rows."""
     total_rows, width = row_map.results[0].flat_shape()
     run = math.gcd(row_map.run or 0, total_rows // (1 if counts is None else counts.size))
-    tile = row_map.tile(run)
+    is_streamed = streaming.is_streamed(jax.tree.leaves(row_map.inputs)[0])
+    tile = dataclasses.replace(row_map.tile(run), is_streamed=is_streamed)
     last_row, last_column = run - run % tile.rows, width - width % tile.width
     for rows in range(0, last_row, tile.rows), range(last_row, run):
         for columns in range(0, last_column, tile.width), range(last_column, width, tile.width):

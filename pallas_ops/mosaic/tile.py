@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.mosaic import streaming
 from pallas_ops.runtime import compat
 
 THREADS = 128
@@ -50,6 +51,8 @@ class Tile:
     vector: int
     is_paired: bool = False
     """Whether it can also move `[rows, width, 2]`, with each pair in one thread."""
+    is_streamed: bool = False
+    """Whether its rows come from an array much larger than L2. See `streaming`."""
 
     @classmethod
     def fit(cls, rows: int, width: int, *, vector: int, lanes: int, row_sweeps: int = 1) -> Self:
@@ -84,7 +87,9 @@ class Tile:
             layout = self._layout(2).reduce(0)
             parts = [_load(ref.at[columns], layout) for columns in self._spans]
             return self._broadcast(lax.concatenate(parts, 0), self.shape, (1,))
-        parts = [_load(ref.at[:, columns], self._layout(ref.ndim)) for columns in self._spans]
+        is_wide = not self.is_paired and self.vector * ref.dtype.itemsize in (8, 16)
+        load = streaming.load if self.is_streamed and is_wide else _load
+        parts = [load(ref.at[:, columns], self._layout(ref.ndim)) for columns in self._spans]
         return lax.concatenate(parts, 1)
 
     def load(self, ref: Any) -> Array:
@@ -157,7 +162,11 @@ def _layout(rows: int, lanes: int, vector: int, is_paired: bool) -> Any:
     warp_lanes = min(lanes, WARP)
     warp_rows = min(rows, WARP // warp_lanes)
     warps = (rows // warp_rows) * (lanes // warp_lanes)
-    tiles: list[tuple[int, ...]] = [(rows, lanes * vector), (warp_rows, warp_lanes * vector), (vector,)]
+    tiles: list[tuple[int, ...]] = [
+        (rows, lanes * vector),
+        (warp_rows, warp_lanes * vector),
+        (vector,),
+    ]
     warp_dims, lane_dims = (-5, -4), (-3, -2)
     if is_paired:
         tiles = [(*tile, 2) for tile in tiles] + [(2,)]

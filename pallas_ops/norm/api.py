@@ -9,7 +9,7 @@ from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 
 _RMS_NORM = Op(
     references.rms_norm,
-    (Kernel("pallas", kernels.rms_norm, refuses=kernels.unsupported),),
+    (Kernel("pallas", kernels.rms_norm, refuses=kernels.unsupported, loses=kernels.too_few_rows),),
     axes="...d, d -> ...d",
     pad_with=(None,),
 )
@@ -137,7 +137,11 @@ def dual_rms_norm(
 
 _LAYER_NORM = Op(
     references.layer_norm,
-    (Kernel("pallas", kernels.layer_norm, refuses=kernels.unsupported),),
+    (
+        Kernel(
+            "pallas", kernels.layer_norm, refuses=kernels.unsupported, loses=kernels.too_few_rows
+        ),
+    ),
     axes="...d, d, d -> ...d",
     pad_with=(None,),
 )

@@ -17,7 +17,9 @@ def add(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]
 
 def dual(rows: int, widths: tuple[int, int], dtype: Any = BF16, **more: Any) -> dict[str, Any]:
     first, second = (rms(rows, width, dtype) for width in widths)
-    arrays = {f"{name}1": x for name, x in first.items()} | {f"{name}2": x for name, x in second.items()}
+    arrays = {f"{name}1": x for name, x in first.items()} | {
+        f"{name}2": x for name, x in second.items()
+    }
     return arrays | more
 
 
@@ -36,11 +38,15 @@ CASES = (
     Case(rms_norm, "2880 padded", lambda n: rms(n, 2880, num_rows=most_of(n))),
     Case(add_rms_norm, "7168 bf16", lambda n: add(n, 7168)),
     Case(add_rms_norm, "2880 f16", lambda n: add(n, 2880, F16)),
-    Case(add_rms_norm, "768 f32 residual", lambda n: add(n, 768, residual=normal(n, 768, dtype=F32))),
+    Case(
+        add_rms_norm, "768 f32 residual", lambda n: add(n, 768, residual=normal(n, 768, dtype=F32))
+    ),
     Case(add_rms_norm, "576 f32 padded", lambda n: add(n, 576, F32, num_rows=most_of(n))),
     Case(dual_rms_norm, "1536+512 bf16", lambda n: dual(n, (1536, 512))),
     Case(dual_rms_norm, "128+64 f16", lambda n: dual(n, (128, 64), F16, eps=1e-5)),
-    Case(dual_rms_norm, "256+128 f32 padded", lambda n: dual(n, (256, 128), F32, num_rows=most_of(n))),
+    Case(
+        dual_rms_norm, "256+128 f32 padded", lambda n: dual(n, (256, 128), F32, num_rows=most_of(n))
+    ),
     Case(layer_norm, "4096 bf16", lambda n: layer(n, 4096)),
     Case(layer_norm, "768 f32 to f16", lambda n: layer(n, 768, F32, bias=None, out_dtype=F16)),
     Case(layer_norm, "1001 f16 to f32", lambda n: layer(n, 1001, F16, out_dtype=F32)),

@@ -21,6 +21,11 @@ def unsupported(*arrays: Any, **options: Any) -> str | None:
     return None
 
 
+def too_few_rows(x: Any, *others: Any, **options: Any) -> str | None:
+    """XLA gives a row more threads, which wins until the GPU is full. One row takes it two launches."""
+    return "XLA is faster on so few rows" if x.shape[-1] < x.size <= 2**19 else None
+
+
 def _whole_rows(x: Array) -> Callable[[int], Tile]:
     """At least two loads in flight for each thread. The order of a row's sum then depends on its
     width alone, so a row gives the same bits in a batch of any size."""
@@ -70,7 +75,13 @@ def add_rms_norm(
 
 
 def layer_norm(
-    x: Array, weight: Array, bias: Array | None, *, eps: float, out_dtype: DTypeLike, padding: Padding
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    eps: float,
+    out_dtype: DTypeLike,
+    padding: Padding,
 ) -> tuple[Array, ...]:
     # Loading the weights first saves 0.2 us of latency, and costs a quarter of the bandwidth: they
     # take up registers while the reductions run.

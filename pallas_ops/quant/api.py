@@ -5,6 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.mosaic.fp8 import needs_fp8
+from pallas_ops.mosaic.rowwise import too_few_elements
 from pallas_ops.quant import fp8
 from pallas_ops.references import quant as references
 from pallas_ops.references.quant import FP8_BLOCK
@@ -61,7 +62,14 @@ def quantize_fp8(
 
 _DEQUANTIZE_FP8 = Op(
     references.dequantize_fp8,
-    (Kernel("pallas", fp8.dequantize_fp8, refuses=needs_fp8),),
+    (
+        Kernel(
+            "pallas",
+            fp8.dequantize_fp8,
+            refuses=needs_fp8,
+            loses=lambda q, *_, **__: too_few_elements(q.size),
+        ),
+    ),
     axes=lambda q, scales, dtype, transpose_scales: (
         "...Td, ...gT -> ...Td" if transpose_scales else "...d, ...g -> ...d"
     ),

@@ -24,15 +24,23 @@ def codes(
 
 CASES = (
     Case(quantize_fp8, "7168 bf16", lambda n: floats(n, 7168)),
-    Case(quantize_fp8, "1152 f16 transposed", lambda n: floats(n, 1152, F16, transpose_scales=True)),
+    Case(
+        quantize_fp8, "1152 f16 transposed", lambda n: floats(n, 1152, F16, transpose_scales=True)
+    ),
     Case(
         quantize_fp8,
         "256 f32 padded with out",
         lambda n: floats(
-            n, 256, F32, num_rows=most_of(n), out=(normal(n, 256, dtype=E4M3), normal(n, 2, dtype=F32))
+            n,
+            256,
+            F32,
+            num_rows=most_of(n),
+            out=(normal(n, 256, dtype=E4M3), normal(n, 2, dtype=F32)),
         ),
     ),
     Case(dequantize_fp8, "4096 bf16", lambda n: codes(n, 4096)),
-    Case(dequantize_fp8, "1152 f16 transposed", lambda n: codes(n, 1152, F16, transpose_scales=True)),
+    Case(
+        dequantize_fp8, "1152 f16 transposed", lambda n: codes(n, 1152, F16, transpose_scales=True)
+    ),
     Case(dequantize_fp8, "256 f32 padded", lambda n: codes(n, 256, F32, num_rows=most_of(n))),
 )

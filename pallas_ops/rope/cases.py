@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, distinct, integers, most_of, normal
+from pallas_ops.check.case import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    Case,
+    distinct,
+    integers,
+    most_of,
+    normal,
+)
 from pallas_ops.rope.api import apply_rope, apply_rope_and_cache
 
 _POSITIONS = 4096
@@ -45,7 +56,11 @@ def cached(
 
 CASES = (
     Case(apply_rope, "32+8 x 128 bf16", lambda n: rope(n, (32, 8), 128)),
-    Case(apply_rope, "32+8 x 128 f16 interleaved", lambda n: rope(n, (32, 8), 128, F16, interleaved=True)),
+    Case(
+        apply_rope,
+        "32+8 x 128 f16 interleaved",
+        lambda n: rope(n, (32, 8), 128, F16, interleaved=True),
+    ),
     Case(apply_rope, "9+3 x 64 f32", lambda n: rope(n, (9, 3), 64, F32)),
     Case(apply_rope, "8+1 x 512 f16", lambda n: rope(n, (8, 1), 512, F16)),
     Case(apply_rope, "16+2 x 256, rotary 192", lambda n: rope(n, (16, 2), 256, rotary=192)),
@@ -56,7 +71,11 @@ CASES = (
         lambda n: rope(n, (28, 4), 128, F32, rotary=96, interleaved=True, num_rows=most_of(n)),
     ),
     Case(apply_rope_and_cache, "32+8 x 128 bf16", lambda n: cached(n, (32, 8), 128)),
-    Case(apply_rope_and_cache, "9+3 x 64 f32 padded", lambda n: cached(n, (9, 3), 64, F32, num_rows=most_of(n))),
+    Case(
+        apply_rope_and_cache,
+        "9+3 x 64 f32 padded",
+        lambda n: cached(n, (9, 3), 64, F32, num_rows=most_of(n)),
+    ),
     Case(apply_rope_and_cache, "32+8 x 128 e4m3", lambda n: cached(n, (32, 8), 128, stored=E4M3)),
     Case(
         apply_rope_and_cache,

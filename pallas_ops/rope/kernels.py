@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.mosaic import fp8
+from pallas_ops.mosaic import fp8, streaming
 from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split_index
 from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.quant import saturating_cast
@@ -92,7 +92,12 @@ def _launch(
     """`slots` is `[caches, tokens]`: under `vmap` the KV caches of a batch lie end to end."""
     tokens, half = positions.size, cache.shape[1] // 2
     widths = (half, half, groups[-1].x.shape[2])
-    shares = [(i, *share) for i, g in enumerate(groups) for share in _shares(g.x, widths[i])]
+    is_streamed = streaming.is_streamed(groups[0].x)
+    shares = [
+        (i, dataclasses.replace(tile, is_streamed=is_streamed), starts)
+        for i, group in enumerate(groups)
+        for tile, starts in _shares(group.x, widths[i])
+    ]
     blocks_per_token = sum(len(starts) for *_, starts in shares)
 
     def body(index: Array, inputs: Any, results: Any) -> None:
@@ -132,7 +137,13 @@ def _launch(
         name,
         body,
         blocks=tokens * blocks_per_token,
-        inputs=(groups, positions.ravel(), cache, slots, None if counts is None else counts.ravel()),
+        inputs=(
+            groups,
+            positions.ravel(),
+            cache,
+            slots,
+            None if counts is None else counts.ravel(),
+        ),
         result_types=[jax.ShapeDtypeStruct(g.x.shape, g.x.dtype) for g in groups[:2]],
     )
 
@@ -167,7 +178,10 @@ class _Piece(NamedTuple):
 def _tile(x: Array, heads: int, width: int) -> Tile:
     """A tile for `width` columns, or pairs, of at most `heads` heads."""
     is_paired = x.ndim == 4
-    vector, sweeps = math.gcd(4, vector_length(x) // 2 if is_paired else 4, x.shape[2]), 1 if is_small(x) else 2
+    vector, sweeps = (
+        math.gcd(4, vector_length(x) // 2 if is_paired else 4, x.shape[2]),
+        1 if is_small(x) else 2,
+    )
     tile = Tile.fit(heads, width, vector=vector, lanes=THREADS, row_sweeps=sweeps)
     return dataclasses.replace(tile, is_paired=is_paired)
 
@@ -193,7 +207,9 @@ def _unchanged(tile: Tile, x: Any, start: int = 0) -> list[_Piece]:
     width = x.shape[1] - start
     if not width:
         return []
-    tile = dataclasses.replace(tile, lanes=THREADS // min(tile.rows, THREADS)).resized(tile.rows, width)
+    tile = dataclasses.replace(tile, lanes=THREADS // min(tile.rows, THREADS)).resized(
+        tile.rows, width
+    )
     return [_Piece(tile, start, tile.read(x.at[:, pl.ds(start, width)]))]
 
 

@@ -65,10 +65,14 @@ class Check:
             if value is not None and dtype == value:
                 return dtype
         names = " or ".join(dtype.name for dtype in allowed)
-        raise TypeError(f"{self.op}: {name} must be {names}, got {getattr(value, '__name__', value)}")
+        raise TypeError(
+            f"{self.op}: {name} must be {names}, got {getattr(value, '__name__', value)}"
+        )
 
     def number(self, name: str, value: Any, *, at_least: float = -math.inf) -> float:
-        is_concrete = isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer)
+        is_concrete = isinstance(value, np.ndarray | Array) and not isinstance(
+            value, jax.core.Tracer
+        )
         if not (isinstance(value, numbers.Real) or (is_concrete and value.ndim == 0)):
             raise TypeError(f"{self.op}: {name} must be a static number, got {value!r}")
         self.that(math.isfinite(value), name, "be finite", value)
@@ -95,7 +99,9 @@ class Check:
         """`out=` as one entry for each of the `count` results that have rows."""
         if out is None:
             return (None,) * count
-        self.that(has_num_rows, "out", "come with num_rows, as it gives the padding rows", "it alone")
+        self.that(
+            has_num_rows, "out", "come with num_rows, as it gives the padding rows", "it alone"
+        )
         given = tuple(out) if isinstance(out, tuple | list) else (out,)
         self.that(len(given) == count, "out", f"hold {count} array(s), one a result", len(given))
         return tuple(None if x is None else self._array("out", x) for x in given)

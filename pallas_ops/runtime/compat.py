@@ -1,9 +1,11 @@
 """Everything that differs between the supported versions of JAX, or is private to it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 from jax._src import dispatch
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 
@@ -14,6 +16,15 @@ def store(ref: Any, value: Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def load_with(load_register: Callable[[Any, Any], Any], memref: Any, layout: Any) -> Any:
+    """Inside `inline_mgpu`, loads global memory by `load_register(vector_type, pointer)`."""
+    shape = memref.type.shape
+    one_tile = mgpu.memref_reshape(memref, (*[1] * len(shape), *shape))
+    return mgpu.FragmentedArray.load_tiled(
+        one_tile, 16, layout=layout, optimized=False, _load_fun=load_register
+    )
 
 
 def needs_devices_to_lower(primitive: Primitive) -> None:

@@ -74,7 +74,9 @@ def _decisions(jaxpr: Jaxpr, platform: str) -> Iterator[Decision]:
 
 
 def _platform_of(leaves: Sequence[Any]) -> str:
-    concrete = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    concrete = (
+        x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
     device = next((next(iter(x.devices())) for x in concrete if x.committed), get_default_device())
     if device.platform != "gpu":
         return device.platform

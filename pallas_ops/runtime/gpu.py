@@ -1,10 +1,27 @@
-"""Facts about the GPU that programs are compiled for."""
+"""The GPU that programs are compiled for, real or simulated."""
 
+import contextlib
+from collections.abc import Iterator
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import get_default_device
 
 AMPERE = (8, 0)
 ADA = (8, 9)
 HOPPER = (9, 0)
+
+is_simulated = jax.make_user_context(False)
+"""Its `value` is true while a kernel is traced for the interpreter."""
+
+_INTERPRETER = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
+
+
+@contextlib.contextmanager
+def simulated() -> Iterator[None]:
+    """Pallas kernels traced inside run on the interpreter, which reports races."""
+    with is_simulated(True), plgpu.force_gpu_interpret_mode(_INTERPRETER):
+        yield
 
 
 def compute_capability() -> tuple[int, int]:

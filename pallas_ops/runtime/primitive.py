@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import io_callback
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_ops.runtime import choice, compat, sharding
+from pallas_ops.runtime import choice, compat, gpu, sharding
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.op import Call, Kernel, Op, Operands
 from pallas_ops.runtime.padding import padded_reference, padding_of
@@ -25,8 +24,6 @@ from pallas_ops.runtime.padding import padded_reference, padding_of
 op_p = Primitive("pallas_op")
 op_p.multiple_results = True
 compat.needs_devices_to_lower(op_p)
-
-_INTERPRETER = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
 
 
 def dispatch(
@@ -131,8 +128,7 @@ def _vmap(
 def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
     operands = call.operands(flat)
     padding = {"padding": padding_of(call, operands)} if call.op.pad_with else {}
-    is_simulated = call.implementation == "interpret"
-    mode = plgpu.force_gpu_interpret_mode(_INTERPRETER) if is_simulated else contextlib.nullcontext()
+    mode = gpu.simulated() if call.implementation == "interpret" else contextlib.nullcontext()
     with mode, jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
         return jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding))
 

@@ -1,0 +1,1 @@
+"""Times every op beside XLA, a plain copy and the installed PyTorch peers."""

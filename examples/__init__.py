@@ -1,0 +1,1 @@
+"""Models built on the public API."""

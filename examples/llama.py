@@ -1,0 +1,126 @@
+"""A Llama-architecture model on pallas-ops, with a KV cache and its decode loop on the device."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import pallas_ops as po
+
+
+@dataclass(frozen=True)
+class Config:
+    kv_heads: int
+    head_dim: int
+    eps: float
+    max_positions: int
+    stop_tokens: tuple[int, ...]
+
+
+class Layer(NamedTuple):
+    """Matrices are `[out, in]`, as checkpoints store them."""
+
+    attention_norm: Array
+    q: Array
+    k: Array
+    v: Array
+    attention_out: Array
+    mlp_norm: Array
+    gate_up: Array
+    down: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    embedding: Array
+    layers: list[Layer]
+    final_norm: Array
+    unembedding: Array
+    rope: Array
+    config: Config = field(metadata={"static": True})
+
+
+KVCache = list[tuple[Array, Array]]
+"""Each layer's keys and values, `[positions, kv_heads, head_dim]`."""
+
+
+def empty_cache(model: Model, positions: int) -> KVCache:
+    shape = (positions, model.config.kv_heads, model.config.head_dim)
+    return [(jnp.zeros(shape, model.embedding.dtype),) * 2 for _ in model.layers]
+
+
+def forward(
+    model: Model, tokens: Array, start: Array | int, cache: KVCache
+) -> tuple[Array, KVCache]:
+    """The final hidden states of `tokens`, which follow `start` tokens that are in the cache."""
+    eps = model.config.eps
+    positions = start + jnp.arange(len(tokens))
+    residual = model.embedding[tokens]
+    norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
+    x, new_cache = po.rms_norm(residual, norms[0], eps=eps), []
+    for layer, next_norm, layer_cache in zip(model.layers, norms[1:], cache, strict=True):
+        x, layer_cache = _attend(model, layer, x, positions, *layer_cache)
+        x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
+        x = po.silu_and_mul(x @ layer.gate_up.T) @ layer.down.T
+        x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
+        new_cache.append(layer_cache)
+    return x, new_cache
+
+
+def logits(model: Model, hidden: Array) -> Array:
+    return jnp.matmul(hidden, model.unembedding.T, preferred_element_type=jnp.float32)
+
+
+def _attend(
+    model: Model, layer: Layer, x: Array, positions: Array, keys: Array, values: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    q, k, v = (
+        (x @ w.T).reshape(len(x), -1, model.config.head_dim) for w in (layer.q, layer.k, layer.v)
+    )
+    q, _, keys, values = po.apply_rope_and_cache(
+        q, k, v, positions, model.rope, keys, values, positions
+    )
+    is_visible = jnp.arange(len(keys)) <= positions[:, None]
+    heads = jax.nn.dot_product_attention(q, keys, values, mask=is_visible[None])
+    return heads.reshape(len(x), -1) @ layer.attention_out.T, (keys, values)
+
+
+class Decoding(NamedTuple):
+    """Greedy decoding so far. `tokens[:length]` is the text, and its last token is not yet cached."""
+
+    tokens: Array
+    length: Array
+    cache: KVCache
+
+
+@partial(jax.jit, static_argnames="max_new_tokens")
+def prefill(model: Model, prompt: Array, max_new_tokens: int) -> Decoding:
+    """Reads the prompt and picks the first new token."""
+    tokens = jnp.pad(prompt, (0, max_new_tokens))
+    return _extend(
+        model, Decoding(tokens, jnp.int32(len(prompt)), empty_cache(model, len(tokens))), prompt
+    )
+
+
+@partial(jax.jit, donate_argnames="state")
+def decode(model: Model, state: Decoding) -> Decoding:
+    """Adds tokens until a stop token, or until `state.tokens` is full."""
+
+    def last_token(state: Decoding) -> Array:
+        return lax.dynamic_slice_in_dim(state.tokens, state.length - 1, 1)
+
+    def goes_on(state: Decoding) -> Any:
+        has_stopped = (last_token(state) == jnp.array(model.config.stop_tokens, jnp.int32)).any()
+        return (state.length < len(state.tokens)) & ~has_stopped
+
+    return lax.while_loop(goes_on, lambda state: _extend(model, state, last_token(state)), state)
+
+
+def _extend(model: Model, state: Decoding, uncached: Array) -> Decoding:
+    hidden, cache = forward(model, uncached, state.length - len(uncached), state.cache)
+    token = lax.argmax(logits(model, hidden[-1]), 0, jnp.int32)
+    return Decoding(state.tokens.at[state.length].set(token), state.length + 1, cache)

@@ -1,0 +1,160 @@
+"""What `vmap`, sharding, loops and `grad` make of a kernel, read from the compiled program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+import pallas_ops as po
+from pallas_ops.check.cases import CASES
+from tests.support import SHARED, collectives, each_op, instructions
+
+pytestmark = pytest.mark.compile
+
+each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def mesh_of(devices, axis_type):
+    return Mesh(np.array(devices).reshape(2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+
+
+def sharded(types, mesh, spec_of):
+    return {
+        name: t.update(sharding=NamedSharding(mesh, spec_of(name, t))) for name, t in types.items()
+    }
+
+
+def assert_local_kernel(function, *types):
+    program = jax.jit(function).lower(*types).compile()
+    assert not collectives(program)
+    assert instructions(program)["mosaic_gpu"] == 1
+
+
+@each_op
+def test_nested_vmap_is_one_launch(case, h100s):
+    types = case.types(8, SingleDeviceSharding(h100s[0]))
+    shared = {name: types.pop(name) for name in SHARED & types.keys()}
+    rows = {name: t.update(shape=(3, 5, *t.shape)) for name, t in types.items()}
+
+    def nested(rows, shared):
+        return jax.vmap(jax.vmap(lambda rows: case.function("pallas")(rows | shared)))(rows)
+
+    program = (
+        jax.jit(nested, donate_argnums=0 if "k_cache" in rows else ()).lower(rows, shared).compile()
+    )
+    assert instructions(program)["mosaic_gpu"] == 1
+    assert "while" not in instructions(program)
+
+
+@each_op
+@each_mesh
+def test_sharded_rows_or_heads_stay_local(case, axis_type, h100s):
+    def spec_of(name, t):
+        tokens = None if case.op is po.apply_rope_and_cache else "data"
+        if name in ("k_cache", "v_cache"):
+            return P(None, None, "model")
+        return P() if name in SHARED else P(tokens, "model") if t.ndim == 3 else P(tokens)
+
+    types = sharded(case.types(64), mesh_of(h100s, axis_type), spec_of)
+    assert_local_kernel(case.function("pallas"), types)
+
+
+@each_mesh
+def test_sharded_sequences_with_a_row_count_stay_local(axis_type, h100s):
+    mesh = mesh_of(h100s, axis_type)
+    assert_local_kernel(
+        lambda x, n: po.silu_and_mul_fp8(x, num_rows=n, transpose_scales=True),
+        jax.ShapeDtypeStruct(
+            (4, 64, 512), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model"))
+        ),
+        jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, P())),
+    )
+
+
+@each_mesh
+def test_a_tensor_parallel_activation_stays_local(axis_type, h100s):
+    sharding = NamedSharding(mesh_of(h100s, axis_type), P("data", "model"))
+    x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16, sharding=sharding)
+    assert_local_kernel(lambda x: po.silu_and_mul(x, x, implementation="pallas"), x)
+
+
+@each_mesh
+def test_a_batch_of_caches_stays_local_under_vmap(axis_type, h100s):
+    case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
+    types = {
+        name: t if name in SHARED else t.update(shape=(4, *t.shape))
+        for name, t in case.types(8).items()
+    }
+    types = sharded(
+        types, mesh_of(h100s, axis_type), lambda name, _: P() if name in SHARED else P("data")
+    )
+    in_axes = {name: None if name in SHARED else 0 for name in types}
+    assert_local_kernel(jax.vmap(case.function("pallas"), in_axes=(in_axes,)), types)
+
+
+@each_mesh
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["all", "some"])
+def test_shard_map(manual, axis_type, h100s):
+    mesh = mesh_of(h100s, axis_type)
+    x = jax.ShapeDtypeStruct(
+        (8, 64, 512), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model"))
+    )
+    spec = P("data", "model" if "model" in manual else None)
+
+    def local(x):
+        return po.rms_norm(x, jnp.ones(512), implementation="pallas")
+
+    assert_local_kernel(
+        jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=manual), x
+    )
+
+
+@each_mesh
+def test_a_sharded_width_is_gathered_for_the_kernel(axis_type, h100s):
+    sharding = NamedSharding(mesh_of(h100s, axis_type), P(None, "model"))
+    x = jax.ShapeDtypeStruct((64, 512), jnp.bfloat16, sharding=sharding)
+    program = (
+        jax.jit(lambda x: po.rms_norm(x, jnp.ones(512), implementation="pallas")).lower(x).compile()
+    )
+    assert collectives(program)
+    assert instructions(program)["mosaic_gpu"] == 1
+
+
+def test_grad_keeps_the_kernel_for_the_values(h100s):
+    x = jax.ShapeDtypeStruct((64, 512), jnp.float32, sharding=SingleDeviceSharding(h100s[0]))
+    loss = jax.value_and_grad(lambda x: po.silu_and_mul(x, implementation="pallas").sum())
+    assert instructions(jax.jit(loss).lower(x).compile())["mosaic_gpu"] == 1
+
+
+def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
+    case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
+    types = case.types(1, SingleDeviceSharding(h100s[0]))
+    caches = {
+        name: types.pop(name).update(shape=(4096, 16, 8, 128)) for name in ("k_cache", "v_cache")
+    }
+
+    def loop(caches, rest):
+        def step(i, caches):
+            results = case.function(None)(rest | caches | {"slots": i[None]})
+            return dict(zip(caches, results[2:], strict=True))
+
+        return jax.lax.fori_loop(0, 100, step, caches)
+
+    program = jax.jit(loop, donate_argnums=0).lower(caches, types).compile()
+    assert "mosaic_gpu" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
+
+
+@each_op
+def test_x64_mode(case, h100s):
+    with jax.enable_x64(True):
+        types = case.types(8, SingleDeviceSharding(h100s[0]))
+        function = case.function("pallas")
+        program = (
+            jax.jit(lambda inputs: function(inputs | {"num_rows": jnp.int64(5)}))
+            .lower(types)
+            .compile()
+        )
+    assert instructions(program)["mosaic_gpu"] == 1

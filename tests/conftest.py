@@ -1,0 +1,72 @@
+"""Set-up for the four kinds of test, which are markers: reference, interpret, compile and gpu."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+from jax.experimental import topologies
+
+jax.config.update("jax_num_cpu_devices", 4)
+HAS_GPU = jax.default_backend() == "gpu"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_XLA = pytest.param("xla", marks=pytest.mark.reference)
+_KERNELS = [
+    pytest.param("interpret", marks=pytest.mark.interpret),
+    pytest.param("pallas", marks=pytest.mark.gpu),
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_unless_marked_gpu(request):
+    with jax.default_device(
+        None if request.node.get_closest_marker("gpu") else jax.devices("cpu")[0]
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_races(capsys):
+    """The interpreter reports a race by printing."""
+    yield
+    assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@pytest.fixture(params=_KERNELS)
+def kernel(request):
+    """The kernel, interpreted and on the GPU. Named, it either runs or raises."""
+    return request.param
+
+
+@pytest.fixture(params=[_XLA, *_KERNELS])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def h100s():
+    """Four H100s that can be compiled for, though they are not there."""
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs jax-cuda13-plugin and jax-cuda13-pjrt")
+    description = (Path(__file__).parent / "h100.textproto").read_text()
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology="1x1x4"
+    ).devices

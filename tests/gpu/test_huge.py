@@ -1,0 +1,56 @@
+"""Sizes past what 32-bit offsets and CUDA's grid axes hold."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_ops as po
+from tests.support import assert_agree, random
+
+pytestmark = pytest.mark.gpu
+
+
+def zeros_then_ones(*shape):
+    return jax.jit(lambda: jnp.zeros(shape, jnp.bfloat16).at[-1].set(1))()
+
+
+def test_norm_offsets_past_2_to_the_31():
+    y = po.rms_norm(zeros_then_ones(2**22 + 1, 512), jnp.ones(512), implementation="pallas")
+    np.testing.assert_array_equal(np.float32(y[-2:]), [[0] * 512, [1] * 512])
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_fp8_offsets_past_2_to_the_31(transpose):
+    options = {"transpose_scales": transpose, "implementation": "pallas"}
+    q, scales = po.silu_and_mul_fp8(zeros_then_ones(61682, 34816), **options)
+    y = po.dequantize_fp8(q, scales, jnp.float16, **options)
+    np.testing.assert_allclose(y[-1], 0.731, rtol=1e-3)
+    np.testing.assert_array_equal(y[-2], 0)
+
+
+def test_cache_offsets_past_2_to_the_31():
+    slots, k = 2**21 + 2, jnp.ones((1, 8, 128), jnp.bfloat16)
+
+    @jax.jit
+    def last_slots():
+        cache, table = jnp.zeros((slots, 8, 128), jnp.float8_e4m3fn), po.rope_cache(1, 128)
+        results = po.apply_rope_and_cache(
+            k, k, k, 0, table, cache, cache, [slots - 1], implementation="pallas"
+        )
+        return [cache[-2:].astype(jnp.float32).mean((1, 2)) for cache in results[2:]]
+
+    np.testing.assert_array_equal(last_slots(), [[0, 1], [0, 1]])
+
+
+def test_a_mapped_axis_past_65535():
+    x, weight = random(4, 65536, 64), random(64)
+    nested = jax.vmap(jax.vmap(lambda row: po.rms_norm(row, weight, implementation="pallas")))
+    assert_agree(nested(x), po.rms_norm(x, weight, implementation="xla"))
+
+
+def test_the_widest_norm():
+    x, weight = random(3, 32768), random(32768)
+    assert_agree(
+        *(po.layer_norm(x, weight, weight, implementation=name) for name in ("pallas", "xla"))
+    )

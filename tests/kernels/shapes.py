@@ -1,0 +1,69 @@
+"""Cases of arbitrary shape. Each shape has its own register layout, which only a GPU exercises."""
+
+from functools import partial
+
+from hypothesis import strategies as st
+
+import pallas_ops as po
+from pallas_ops.activation.cases import apart, biased, fused
+from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
+from pallas_ops.norm.cases import add, layer, rms
+from pallas_ops.quant.cases import codes, floats
+from pallas_ops.rope.cases import cached, rope
+
+rows = st.integers(1, 19)
+_dtypes = st.sampled_from([BF16, F16, F32])
+_widths = st.builds(lambda odd, power: odd << power, st.integers(1, 23), st.integers(0, 7))
+
+
+@st.composite
+def _case(draw, op, arguments, **strategies):
+    options = {name: draw(strategy) for name, strategy in strategies.items()} | {
+        "dtype": draw(_dtypes)
+    }
+    build, is_padded = partial(arguments, **options), draw(st.booleans())
+    label = f"{options}, padded: {is_padded}"
+    return Case(op, label, lambda n: build(n, num_rows=most_of(n) if is_padded else None))
+
+
+@st.composite
+def _rope_case(draw, op, arguments, **strategies):
+    half = draw(st.sampled_from([1, 3, 4, 12, 16, 32, 40, 64]))
+    return draw(
+        _case(
+            op,
+            arguments,
+            heads=st.tuples(st.integers(1, 20), st.integers(1, 5)),
+            rotary=st.just(2 * half),
+            dim=st.sampled_from([2 * half + rest for rest in (0, 2, 32)]),
+            interleaved=st.booleans(),
+            **strategies,
+        )
+    )
+
+
+_norm_widths = _widths.filter(lambda width: width > 1)
+_fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
+
+CASES = {
+    "rms_norm": _case(po.rms_norm, rms, width=_norm_widths),
+    "add_rms_norm": _case(po.add_rms_norm, add, width=_norm_widths),
+    "layer_norm": _case(
+        po.layer_norm, layer, width=_norm_widths.filter(lambda width: width > 2), out_dtype=_dtypes
+    ),
+    "silu_and_mul": _case(po.silu_and_mul, fused, width=_widths),
+    "gelu_and_mul": _case(po.gelu_and_mul, apart, width=_widths, approximate=st.booleans()),
+    "bias_act": _case(
+        po.bias_act, biased, width=_widths, activation=st.sampled_from(["gelu", "relu"])
+    ),
+    "silu_and_mul_fp8": _case(po.silu_and_mul_fp8, fused, **_fp8),
+    "quantize_fp8": _case(po.quantize_fp8, floats, **_fp8),
+    "dequantize_fp8": _case(po.dequantize_fp8, codes, **_fp8),
+    "apply_rope": _rope_case(po.apply_rope, rope),
+    "apply_rope_and_cache": _rope_case(
+        po.apply_rope_and_cache,
+        cached,
+        stored=st.sampled_from([None, E4M3, E5M2]),
+        value_dim=st.sampled_from([None, 1, 24]),
+    ),
+}

@@ -1,0 +1,18 @@
+"""The kernels on seeded random shapes."""
+
+import pytest
+from hypothesis import Phase, given, note, settings
+
+from pallas_ops.check.command import kernel_error
+from tests.kernels import shapes
+
+
+@pytest.mark.parametrize("op", shapes.CASES)
+def test_any_shape_matches_the_reference(op, kernel):
+    @settings(max_examples=20 if kernel == "pallas" else 4, phases=[Phase.generate])
+    @given(shapes.CASES[op], shapes.rows)
+    def matches(case, rows):
+        note(str(case))
+        assert kernel_error(case, kernel, rows) <= 1
+
+    matches()

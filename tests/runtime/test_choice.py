@@ -1,0 +1,146 @@
+"""Which implementation runs, and what `po.explain` says of it."""
+
+import dataclasses
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_ops as po
+from pallas_ops.references import norm as references
+from pallas_ops.runtime import Op, choice, dispatch, gpu
+from tests.support import assert_agree, random
+
+WIDTH = 4096
+MANY_ROWS = jax.ShapeDtypeStruct((4096, WIDTH), jnp.bfloat16)
+TOO_WIDE = jax.ShapeDtypeStruct((1, 40000), jnp.bfloat16)
+
+
+def norm(x, **options):
+    return po.rms_norm(x, jnp.ones(x.shape[-1]), **options)
+
+
+def has_kernel(function, x, platform):
+    return (
+        "mosaic_gpu" in jax.jit(function).trace(x).lower(lowering_platforms=(platform,)).as_text()
+    )
+
+
+@pytest.mark.parametrize("platform", ["cuda", "cpu", "tpu", "rocm"])
+def test_the_default_follows_the_platform_lowered_for(platform):
+    assert has_kernel(norm, MANY_ROWS, platform) == (platform == "cuda")
+    [decision] = po.explain(norm, MANY_ROWS, platform=platform)
+    assert decision.implementation == ("pallas" if platform == "cuda" else "xla")
+    assert not decision.is_fallback
+
+
+def test_the_default_is_xla_where_that_is_faster():
+    few_rows = MANY_ROWS.update(shape=(8, WIDTH))
+    [decision] = po.explain(norm, few_rows, platform="cuda")
+    assert "faster" in decision.reason
+    assert not decision.is_fallback
+    assert not has_kernel(norm, few_rows, "cuda")
+    assert has_kernel(partial(norm, implementation="pallas"), few_rows, "cuda")
+
+
+def test_a_fallback_warns_once_and_only_for_a_gpu():
+    choice.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert not has_kernel(norm, TOO_WIDE, "cpu")
+        assert not caught
+        for rows in 1, 2:
+            assert not has_kernel(norm, TOO_WIDE.update(shape=(rows, 40000)), "cuda")
+    [warning] = caught
+    assert warning.category is po.FallbackWarning
+    assert "rms_norm" in str(warning.message)
+    assert "40000 wide" in str(warning.message)
+    assert po.explain(norm, TOO_WIDE, platform="cuda")[0].is_fallback
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "message"),
+    [
+        ("pallas", 64, "needs an NVIDIA GPU.*lowered for cpu"),
+        ("pallas", 40000, "40000 wide"),
+        ("interpret", 40000, "40000 wide"),
+        ("cuda", 64, "no cuda kernel"),
+        ("triton", 64, "no triton kernel"),
+        ("fastest", 64, "must be None or one of"),
+    ],
+)
+def test_a_named_implementation_runs_or_raises(name, width, message):
+    with pytest.raises(ValueError, match=f"rms_norm: .*{message}"):
+        norm(jnp.ones((2, width)), implementation=name)
+
+
+def test_interpret_runs_the_kernel_and_not_the_reference():
+    [kernel] = po.norm.api._RMS_NORM.kernels
+    doubled = dataclasses.replace(
+        kernel, run=lambda x, w, **options: kernel.run(x, 2 * w, **options)
+    )
+    op = dataclasses.replace(po.norm.api._RMS_NORM, kernels=(doubled,))
+    x, options = random(2, 64), {"eps": 1e-6, "weight_offset": 0.0}
+    assert_agree(dispatch(op, x, jnp.ones(64), implementation="interpret", **options), 2 * norm(x))
+
+
+@pytest.mark.parametrize(("capability", "fallbacks"), [((7, 5), 2), ((8, 0), 1), ((8, 9), 0)])
+def test_older_gpus(capability, fallbacks, monkeypatch):
+    monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
+    decisions = po.explain(lambda x: po.quantize_fp8(norm(x)), MANY_ROWS, platform="cuda")
+    assert sum(d.is_fallback and "compute capability" in d.reason for d in decisions) == fallbacks
+
+
+def test_the_context_is_part_of_the_jit_cache_key():
+    jitted = jax.jit(norm)
+    for name in None, "xla", "pallas", "cuda", None:
+        with po.implementation(name):
+            assert has_kernel(jitted, MANY_ROWS, "cuda") == (name in (None, "pallas"))
+
+
+def test_an_argument_overrides_the_context():
+    with po.implementation("xla"):
+        assert has_kernel(partial(norm, implementation="pallas"), MANY_ROWS, "cuda")
+
+
+def test_the_context_refuses_an_unknown_name():
+    with pytest.raises(ValueError, match="'mosaic'"):
+        po.implementation("mosaic")
+
+
+def test_an_op_with_no_kernel_is_its_reference():
+    op, x = Op(references.rms_norm, (), axes="...d, d -> ...d"), random(2, 64)
+    with po.implementation("pallas"):
+        y = dispatch(op, x, jnp.ones(64), implementation=None)
+    assert_agree(y, norm(x))
+
+
+def test_explain_sees_through_transformations_and_counts_calls():
+    def model(x, *, layers):
+        for _ in range(layers):
+            x = jax.jit(norm)(x)
+        return jax.lax.map(jax.checkpoint(jax.vmap(po.silu_and_mul)), x[None])
+
+    explanation = po.explain(model, MANY_ROWS, layers=3, platform="cuda")
+    assert [(d.op, d.calls) for d in explanation] == [("rms_norm", 3), ("silu_and_mul", 1)]
+    header, first, _ = (line.split() for line in str(explanation).splitlines())
+    assert header == ["op", "calls", "shapes", "implementation", "why"]
+    assert first[:5] == ["rms_norm", "3", "bf16[4096,4096]", "f32[4096]", "pallas"]
+
+
+def test_one_export_serves_cpu_and_gpu():
+    x = random(1, WIDTH)
+    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    exported = jax.export.export(jax.jit(norm), platforms=("cpu", "cuda"), disabled_checks=checks)(
+        x
+    )
+    assert "mosaic_gpu" in exported.mlir_module()
+    assert_agree(exported.call(x), norm(x))
+
+
+def test_a_symbolic_shape_exports_on_the_reference():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
+    assert "symbolic" in po.explain(norm, rows, platform="cuda")[0].reason
+    assert_agree(jax.export.export(jax.jit(norm))(rows).call(random(3, 64)), norm(random(3, 64)))

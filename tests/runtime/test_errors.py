@@ -1,0 +1,99 @@
+"""A bad argument is refused while tracing, by an error that names the op and the argument."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_ops as po
+
+X, W = jnp.ones((4, 256)), jnp.ones(256)
+Q, TABLE, AT = jnp.ones((4, 2, 8)), jnp.ones((16, 8)), jnp.arange(4)
+CODES = X.astype(jnp.float8_e4m3fn)
+ROPE = Q, Q, AT, TABLE
+CACHED = {
+    "q": Q,
+    "k": Q,
+    "v": Q,
+    "positions": AT,
+    "cache": TABLE,
+    "k_cache": Q,
+    "v_cache": Q,
+    "slots": AT,
+}
+YARN = {"rope_type": "yarn", "factor": 2.0}
+
+
+def cached(**changes):
+    return po.apply_rope_and_cache(**CACHED | changes)
+
+
+BAD_VALUES = {
+    r"rms_norm: weight must have shape \(256,\), got \(128,\)": lambda: po.rms_norm(X, W[:128]),
+    "rms_norm: x must have at least 1 axes": lambda: po.rms_norm(1.0, W),
+    "rms_norm: eps must be at least 0, got -1": lambda: po.rms_norm(X, W, eps=-1),
+    "rms_norm: eps must be finite": lambda: po.rms_norm(X, W, eps=float("nan")),
+    r"rms_norm: num_rows must .* got shape \(3,\)": lambda: po.rms_norm(X, W, num_rows=AT[:3]),
+    "rms_norm: out must come with num_rows": lambda: po.rms_norm(X, W, out=X),
+    "rms_norm: out must have shape": lambda: po.rms_norm(X, W, num_rows=1, out=X[:1]),
+    "rms_norm: out must have shape .*, got ..56,": lambda: po.rms_norm(X, W, num_rows=1, out=W),
+    "add_rms_norm: out must hold 2": lambda: po.add_rms_norm(X, X, W, num_rows=1, out=X),
+    "add_rms_norm: residual must have shape": lambda: po.add_rms_norm(X, X[:1], W),
+    "dual_rms_norm: x2 must have the leading axes": lambda: po.dual_rms_norm(X, W, X[:2], W),
+    "layer_norm: bias must have shape": lambda: po.layer_norm(X, W, X),
+    "silu_and_mul: x must have an even width": lambda: po.silu_and_mul(X[:, :3]),
+    "gelu_and_mul: up must have shape": lambda: po.gelu_and_mul(X, W),
+    "bias_act: activation must be one of .* got 'tanh'": lambda: po.bias_act(X, activation="tanh"),
+    "silu_and_mul_fp8: x must .* multiple of 128": lambda: po.silu_and_mul_fp8(X[:, :128]),
+    r"silu_and_mul_fp8: counts must have shape \(1,\)": lambda: po.silu_and_mul_fp8(
+        X[None], counts=AT
+    ),
+    "counts must come without num_rows": lambda: po.silu_and_mul_fp8(X, counts=1, num_rows=1),
+    "quantize_fp8: x must .* multiple of 128": lambda: po.quantize_fp8(X[:, :100]),
+    r"dequantize_fp8: scales must have shape \(4, 2\)": lambda: po.dequantize_fp8(
+        CODES, X[:2, :4], "float32"
+    ),
+    "apply_rope: cache must .* at most the head size 8": lambda: po.apply_rope(
+        Q, Q, AT, jnp.ones((4, 16))
+    ),
+    r"apply_rope: cache must .* got shape \(16, 3\)": lambda: po.apply_rope(Q, Q, AT, TABLE[:, :3]),
+    "apply_rope: k must": lambda: po.apply_rope(Q, Q[:2], AT, TABLE),
+    "apply_rope: positions must broadcast": lambda: po.apply_rope(Q, Q, AT[:3], TABLE),
+    "apply_rope_and_cache: v must": lambda: cached(v=Q[:, :1]),
+    "apply_rope_and_cache: k_cache must have shape": lambda: cached(k_cache=Q[..., :4]),
+    "apply_rope_and_cache: v_cache must have shape": lambda: cached(v_cache=Q[:2]),
+    "apply_rope_and_cache: slots must have shape": lambda: cached(slots=0),
+    "rope_cache: rotary_dim must be even": lambda: po.rope_cache(8, 7),
+    "rope_cache: max_positions must be positive": lambda: po.rope_cache(0, 8),
+    "rope_cache: max_positions must be at most": lambda: po.rope_cache(2**40, 8),
+    "rope_cache: .* got 'dynamic'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "dynamic"}),
+    "must have 'original_max_position_embeddings'": lambda: po.rope_cache(8, 8, scaling=YARN),
+    "rope_cache: theta must equal": lambda: po.rope_cache(8, 8, scaling=YARN | {"rope_theta": 5e5}),
+}
+
+BAD_TYPES = {
+    "rms_norm: x must be bfloat16 or float16 or float32, got int32": lambda: po.rms_norm(AT, W[:4]),
+    "rms_norm: weight must be an array, got NoneType": lambda: po.rms_norm(X, None),
+    "rms_norm: eps must be a static number": lambda: jax.jit(po.rms_norm)(X, W, eps=1e-6),
+    "rms_norm: num_rows must hold integers": lambda: po.rms_norm(X, W, num_rows=2.0),
+    "rms_norm: out must be float32": lambda: po.rms_norm(X, W, num_rows=1, out=X.astype("float16")),
+    "layer_norm: out_dtype must be .* got int8": lambda: po.layer_norm(X, W, out_dtype=jnp.int8),
+    "dequantize_fp8: q must be float8_e4m3fn": lambda: po.dequantize_fp8(X, X[:, :2], "float32"),
+    "dequantize_fp8: dtype must be .* got half-ish": lambda: po.dequantize_fp8(
+        CODES, X[:, :2], "half-ish"
+    ),
+    "apply_rope: positions must hold integers": lambda: po.apply_rope(Q, Q, W[:4], TABLE),
+    "apply_rope: interleaved must be a static bool": lambda: po.apply_rope(*ROPE, interleaved="no"),
+    "rope_cache: max_positions must be a static integer": lambda: po.rope_cache(8.5, 8),
+}
+
+
+@pytest.mark.parametrize("message", BAD_VALUES)
+def test_bad_values(message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(BAD_VALUES[message])
+
+
+@pytest.mark.parametrize("message", BAD_TYPES)
+def test_bad_types(message):
+    with pytest.raises(TypeError, match=message):
+        jax.eval_shape(BAD_TYPES[message])

@@ -1,0 +1,107 @@
+"""Sharded calls on four CPU devices.
+
+The runtime splits a call only to run a kernel, and kernels do not run here. So the `as_if_kernel`
+fixture has the reference play one, which puts the partitioning rules under a numerical test.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pallas_ops as po
+from pallas_ops.runtime import choice, padding, primitive
+from tests.support import SHARED, assert_agree, collectives, each_op, random
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
+def mesh(request):
+    devices = np.array(jax.devices("cpu")).reshape(2, 2)
+    return Mesh(devices, ("data", "model"), axis_types=(request.param,) * 2)
+
+
+@pytest.fixture(params=[False, True], ids=["reference", "as_if_kernel"])
+def shard_shapes(request, monkeypatch):
+    """The shapes that the stand-in kernel was given, or None when the reference runs as itself."""
+    if not request.param:
+        yield None
+        return
+    shapes, choose = [], choice.choose
+
+    def run(kernel, call, *flat):
+        shapes.append(flat[0].shape)
+        return padding.padded_reference(call, *flat)
+
+    monkeypatch.setattr(choice, "choose", lambda call, types, _: choose(call, types, "cuda"))
+    monkeypatch.setattr(primitive, "_run_kernel", run)
+    with po.implementation("pallas"):
+        yield shapes
+    jax.clear_caches()
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+@each_op
+@pytest.mark.parametrize("split", ["rows", "width", "first argument only"])
+def test_any_sharding_is_right(case, split, mesh, shard_shapes):
+    inputs = case.draw(32) | {"num_rows": np.int32(21)}
+    first = next(name for name in ("x", "x1", "q") if name in inputs)
+
+    def spec(name, x):
+        if split == "width":
+            return [None] * (x.ndim - 1) + ["model"] * (x.ndim > 0)
+        is_split = name == first or (split == "rows" and x.ndim and "cache" not in name)
+        return [("data", "model")] if is_split and name not in SHARED else []
+
+    placed = {name: put(x, mesh, *spec(name, x)) for name, x in inputs.items()}
+    program = jax.jit(case.function(None)).lower(placed).compile()
+    assert_agree(program(placed), case.function("xla")(inputs))
+    if split == "rows" and case.op is not po.apply_rope_and_cache:
+        assert not collectives(program)
+        assert shard_shapes is None or shard_shapes[-1][0] == 8
+
+
+@pytest.mark.parametrize("num_rows", [0, 5, 14, 24, [6, 0, 4, 2]])
+def test_row_counts_across_two_sharded_axes(num_rows, mesh, shard_shapes):
+    x, options = random(4, 6, 256), {"num_rows": np.array(num_rows), "transpose_scales": True}
+    got = po.silu_and_mul_fp8(put(x, mesh, "data", "model"), **options)
+    assert_agree(got, po.silu_and_mul_fp8(x, **options, implementation="xla"))
+    assert got[1].sharding.is_equivalent_to(NamedSharding(mesh, P("data", None, "model")), 3)
+
+
+def test_sharded_heads_and_a_single_key_head(mesh, shard_shapes):
+    q, k, table = random(4, 4, 8), random(4, 1, 8), random(9, 8)
+    placed = put(q, mesh, "data", "model"), put(k, mesh, "data")
+    got = jax.jit(lambda q, k: po.apply_rope(q, k, jnp.arange(4), table))(*placed)
+    assert_agree(got, po.apply_rope(q, k, jnp.arange(4), table, implementation="xla"))
+    assert shard_shapes is None or shard_shapes[-1] == (2, 2, 8)
+
+
+@pytest.mark.parametrize("wrap", ["jit", "vmap", "shard_map"])
+def test_gradients(wrap, mesh, shard_shapes):
+    x, weight = random(8, 64), random(64)
+    norm = {
+        "jit": po.rms_norm,
+        "vmap": jax.vmap(po.rms_norm, in_axes=(0, None)),
+        "shard_map": jax.shard_map(
+            po.rms_norm, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")
+        ),
+    }[wrap]
+
+    def gradients(norm):
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(norm(x, w)).sum(), (0, 1)))
+
+    want = gradients(po.references.norm.rms_norm)(x, weight)
+    with jax.default_device(None), jax.set_mesh(mesh):
+        assert_agree(gradients(norm)(put(x, mesh, "data"), put(weight, mesh)), want)
+
+
+@pytest.mark.interpret
+def test_the_interpreted_kernel(mesh):
+    x, weight = random(8, 64), random(64)
+    got = po.rms_norm(put(x, mesh, "data"), weight, num_rows=5, implementation="interpret")
+    assert_agree(got, po.rms_norm(x, weight, num_rows=5))

@@ -1,0 +1,149 @@
+"""`jit`, `scan`, `vmap` and `grad` give what a plain loop or the reference gives."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import pallas_ops as po
+from pallas_ops import references
+from tests.support import SHARED, assert_agree, each_op, random
+
+
+def looped(function, inputs, in_axes, size):
+    def item(i):
+        return jax.tree.map(
+            lambda axis, x: x if axis is None else x.take(i, axis),
+            in_axes,
+            inputs,
+            is_leaf=lambda x: x is None,
+        )
+
+    return jax.tree.map(lambda *ys: jnp.stack(ys), *(function(item(i)) for i in range(size)))
+
+
+@each_op
+@pytest.mark.parametrize("mapped", ["rows", "first", "last", "all"])
+def test_vmap_equals_a_loop(case, mapped, implementation):
+    draws = [case.draw(1 + (mapped == "rows"), seed) for seed in range(2)]
+    names = list(case.arguments(1).keys() & draws[0].keys())
+    chosen = {
+        "rows": set(names) - SHARED,
+        "first": [min(names)],
+        "last": [max(names)],
+        "all": names,
+    }[mapped]
+    axis = -1 if mapped == "first" else 0
+    in_axes = {name: axis if name in chosen else None for name in names}
+    inputs = draws[0] | {name: np.stack([draw[name] for draw in draws], axis) for name in chosen}
+    got = jax.jit(jax.vmap(case.function(implementation), in_axes=(in_axes,)))(inputs)
+    assert_agree(got, looped(case.function("xla"), inputs, in_axes, 2))
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, 0), (0, None, None), (None, None, 0), (None, 0, 0)])
+def test_vmap_with_row_counts(in_axes, implementation):
+    batch = random(3, 4, 64), random(3, 64), np.array([0, 4, 2])
+    inputs = tuple(x[-1] if axis is None else x for x, axis in zip(batch, in_axes, strict=True))
+
+    def norm(inputs, name=implementation):
+        return po.rms_norm(*inputs[:2], num_rows=inputs[2], implementation=name)
+
+    got = jax.vmap(norm, in_axes=(in_axes,))(inputs)
+    assert_agree(got, looped(lambda inputs: norm(inputs, "xla"), inputs, in_axes, 3))
+
+
+def test_nested_mixed_vmap_under_grad(implementation):
+    def gradients(norm):
+        nested = jax.vmap(jax.vmap(norm, in_axes=(1, None)), in_axes=(None, 0))
+        return jax.grad(lambda x, w: jnp.sin(nested(x, w)).sum(), (0, 1))(
+            random(2, 3, 64), random(2, 64)
+        )
+
+    got = gradients(lambda x, w: po.rms_norm(x, w, implementation=implementation))
+    chex.assert_trees_all_close(got, gradients(references.norm.rms_norm), atol=1e-4, rtol=1e-4)
+
+
+def _rope_and_cache(q, v, table):
+    caches = jnp.zeros((4, 2, 8)), jnp.ones((4, 2, 8))
+    return po.apply_rope_and_cache(q, 2 * q, v, [0, 2, 2], table, *caches, [3, -1, 0])
+
+
+FLOAT_OPS = {
+    "rms_norm": (po.rms_norm, [(3, 8), (8,)]),
+    "add_rms_norm": (po.add_rms_norm, [(3, 8), (3, 8), (8,)]),
+    "dual_rms_norm": (po.dual_rms_norm, [(3, 8), (8,), (3, 4), (4,)]),
+    "layer_norm": (po.layer_norm, [(3, 8), (8,), (8,)]),
+    "silu_and_mul": (po.silu_and_mul, [(3, 8)]),
+    "gelu_and_mul": (po.gelu_and_mul, [(3, 8), (3, 8)]),
+    "bias_act": (
+        lambda x, b, out: po.bias_act(x, b, activation="gelu", num_rows=2, out=out),
+        [(3, 8), (8,), (3, 8)],
+    ),
+    "apply_rope": (
+        lambda q, k, table: po.apply_rope(q, k, [0, 2, 2], table),
+        [(3, 2, 8), (3, 1, 8), (3, 4)],
+    ),
+    "apply_rope_and_cache": (_rope_and_cache, [(3, 2, 8), (3, 2, 8), (3, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_derivatives_match_finite_differences(name, implementation):
+    function, shapes = FLOAT_OPS[name]
+    arguments = [jnp.asarray(random(*shape, seed=i)) for i, shape in enumerate(shapes)]
+    with po.implementation(implementation):
+        check_grads(function, arguments, order=1, eps=4e-3, atol=2e-3, rtol=2e-3)
+
+
+def test_second_derivatives():
+    check_grads(
+        po.silu_and_mul, [jnp.asarray(random(3, 8))], order=2, eps=4e-3, atol=2e-3, rtol=2e-3
+    )
+
+
+def test_nan_padding_stays_out_of_the_gradient(implementation):
+    x, weight = random(4, 64), random(64)
+    x[2:] = np.nan
+
+    def loss(weight, x, **options):
+        return po.rms_norm(x, weight, implementation=implementation, **options).sum()
+
+    assert_agree(jax.grad(loss)(weight, x, num_rows=2), jax.grad(loss)(weight, x[:2]))
+
+
+def test_scan_over_stacked_weights(implementation):
+    x, weights = random(2, 64), random(3, 64)
+    got, _ = jax.lax.scan(
+        lambda x, w: (po.rms_norm(x, w, implementation=implementation), None), x, weights
+    )
+    for weight in weights:
+        x = references.norm.rms_norm(x, weight)
+    assert_agree(got, x)
+
+
+def test_a_new_row_count_does_not_retrace(implementation):
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def real_rows(count):
+        y = po.silu_and_mul(jnp.ones((4, 16)), num_rows=count, implementation=implementation)
+        return jnp.count_nonzero(y[:, 0])
+
+    chex.clear_trace_counter()
+    assert [real_rows(count) for count in (1, 3)] == [1, 3]
+
+
+def test_without_jit(implementation):
+    x = random(2, 16)
+    with jax.disable_jit():
+        y = po.silu_and_mul(x, implementation=implementation)
+    assert_agree(y, references.activation.silu_and_mul(x))
+
+
+@each_op
+def test_x64_mode_changes_nothing(case, implementation):
+    inputs = case.draw(2) | {"num_rows": 1}
+    with jax.enable_x64(True):
+        got = case.function(implementation)(inputs)
+    assert_agree(got, case.function("xla")(inputs))

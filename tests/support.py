@@ -1,0 +1,64 @@
+"""Assertions and inputs that several test files share."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_ops.check.cases import CASES
+from pallas_ops.check.compare import error
+
+each_case = pytest.mark.parametrize("case", CASES, ids=str)
+FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
+each_op = pytest.mark.parametrize("case", FIRST_CASES, ids=lambda case: case.op.__name__)
+
+SHARED = {"weight", "weight1", "weight2", "bias", "cache"}
+"""The arguments that every row shares."""
+
+
+def assert_agree(got, want):
+    assert error(got, want) <= 1
+
+
+def assert_same_bits(got, want):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def random(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def golden(file, case=None):
+    """The arrays of a case, with raw bits read as their dtype and its suffix dropped."""
+    arrays = {}
+    for key, x in np.load(Path(__file__).parent / "golden" / f"{file}.npz").items():
+        group, _, name = key.rpartition(".")
+        if group == (case or ""):
+            stem, _, suffix = name.rpartition("_")
+            dtype = {"bf16": jnp.bfloat16, "e4m3": jnp.float8_e4m3fn}.get(suffix)
+            arrays[stem if dtype else name] = x.view(dtype) if dtype else x
+    return arrays
+
+
+def instructions(compiled):
+    """How often a compiled program does each thing that costs time. A kernel is "mosaic_gpu"."""
+    entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
+    names = [
+        "mosaic_gpu" if 'custom_call_target="mosaic_gpu' in line else match[1]
+        for line in entry.splitlines()
+        if (match := re.search(r" = .*? ([a-z][\w-]*)\(", line))
+    ]
+    free = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant"}
+    return Counter(name for name in names if name not in free)
+
+
+def collectives(compiled):
+    return set(
+        re.findall("all-gather|all-to-all|all-reduce|collective-permute", compiled.as_text())
+    )

@@ -1,0 +1,67 @@
+"""`python -m pallas_ops check`, and the comparison that it and the other tests rest on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_ops as po
+from pallas_ops.__main__ import main
+from pallas_ops.check.cases import CASES
+from pallas_ops.check.compare import error
+from pallas_ops.norm import kernels
+from tests.support import each_case, random
+
+pytestmark = pytest.mark.interpret
+
+
+def test_every_op_has_cases():
+    tools = {"FallbackWarning", "explain", "implementation", "rope_cache"}
+    assert {case.op.__name__ for case in CASES} == set(po.__all__) - tools
+
+
+@each_case
+def test_an_error_of_one_percent_in_any_result_fails(case):
+    results = jax.tree.leaves(case.function("xla")(case.draw(5)))
+    for y in results:
+        if y.dtype.itemsize > 1:  # FP8 cannot show 1%, but its scales do.
+            assert error((np.float32(y) * 1.01).astype(y.dtype), y) > 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("wrong", [np.nan, 1.5])
+def test_one_wrong_value_fails(dtype, wrong):
+    want = np.ones(10000, dtype)
+    got = want.copy()
+    got[7] = wrong
+    assert error(want, want) == 0
+    assert error(got, want) > 1
+
+
+def test_another_dtype_or_shape_fails():
+    want = random(4, 1)
+    assert error(want.astype(np.float16), want) > 1
+    assert error(want[:, 0], want) > 1
+
+
+def test_the_command_passes(capsys):
+    assert main(["check", "dual_rms_norm"]) == 0
+    assert capsys.readouterr().out.endswith("3 passed, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.parametrize(
+    ("broken", "verdict"), [(lambda block, x, eps: x, "MISMATCH"), (None, "ERROR")]
+)
+def test_the_command_fails_on_a_broken_kernel(broken, verdict, monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "_unit_rms", broken)
+    jax.clear_caches()
+    status = main(["check", "dual_rms_norm"])
+    jax.clear_caches()
+    assert status == 1
+    assert capsys.readouterr().out.count(verdict) == 3
+
+
+def test_an_unknown_op_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "rmsnorm"])
+    assert "unknown op 'rmsnorm'" in capsys.readouterr().err

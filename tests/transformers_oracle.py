@@ -1,0 +1,84 @@
+"""What transformers computes. Run `python -m tests.transformers_oracle` to record it again."""
+
+from pathlib import Path
+
+import numpy as np
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECORDING = Path(__file__).parent / "golden" / "transformers.npz"
+NEW_TOKENS = 32
+PROMPTS = (
+    "The history of the bicycle begins in",
+    'def fibonacci(n):\n    """Return the nth Fibonacci number."""\n',
+    "Il était une fois, dans un petit village au bord de la mer, une vieille femme qui",
+)
+VOCABULARY_STRIDE = 37  # The recording keeps every 37th logit of every position.
+CHAT_MESSAGE = "Why is the sky blue?"
+
+_ORIGINAL = {"original_max_position_embeddings": 4096}
+ROPE_SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
+    | _ORIGINAL,
+    "yarn": {"rope_type": "yarn", "factor": 4.0} | _ORIGINAL,
+    "yarn_deepseek": {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 0.7}
+    | _ORIGINAL,
+    "yarn_untruncated": {"rope_type": "yarn", "factor": 32.0, "truncate": False, "beta_fast": 16.0}
+    | _ORIGINAL,
+}
+ROPE_THETA, ROPE_DIM, ROPE_POSITIONS = 500000.0, 64, np.array([0, 1, 17, 300, 5000])
+
+
+def load(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_grad_enabled(False)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def run(model, ids):
+    """The final hidden states and the logits, on the CPU in f32."""
+    import torch
+
+    result = model(torch.tensor([ids]), output_hidden_states=True)
+    return result.hidden_states[-1][0].numpy(), result.logits[0].numpy()
+
+
+def _rope_table(scaling):
+    import torch
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
+
+    config = LlamaConfig(
+        head_dim=ROPE_DIM,
+        max_position_embeddings=int(4096 * scaling["factor"]),
+        rope_parameters=scaling | {"rope_theta": ROPE_THETA},
+    )
+    halves = LlamaRotaryEmbedding(config)(torch.zeros(1), torch.tensor(ROPE_POSITIONS)[None])
+    return np.concatenate([half[0, :, : ROPE_DIM // 2] for half in halves], axis=-1)
+
+
+def record():
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    arrays = {f"rope.{name}": _rope_table(scaling) for name, scaling in ROPE_SCALINGS.items()}
+    arrays["chat"] = tokenizer.apply_chat_template(
+        [{"role": "user", "content": CHAT_MESSAGE}], add_generation_prompt=True, tokenize=False
+    )
+    for i, prompt in enumerate(PROMPTS):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        arrays[f"{i}.tokens"] = model.generate(
+            **inputs, max_new_tokens=NEW_TOKENS, do_sample=False
+        )[0]
+        arrays[f"{i}.logits"] = run(model, inputs.input_ids[0].tolist())[1][:, ::VOCABULARY_STRIDE]
+    np.savez_compressed(RECORDING, **arrays)
+
+
+if __name__ == "__main__":
+    record()

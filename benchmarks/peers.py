@@ -1,10 +1,11 @@
 """The same ops in PyTorch, for `torch.compile` and Liger. Each peer is timed if it is installed."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import torch
 import torch.nn.functional as F
 
@@ -112,16 +113,23 @@ def _liger(op: str, t: dict[str, Any]) -> Callable[[], Any] | None:
     return None
 
 
-def contenders(op: str, arguments: dict[str, Any]) -> dict[str, Callable[[], Any]]:
-    """A call for each peer, on copies of the JAX arrays in `arguments`."""
-    tensors = {
-        name: torch.from_dlpack(x).clone() if hasattr(x, "devices") else x
-        for name, x in arguments.items()
+def contenders(op: str, copies: Sequence[dict[str, Any]]) -> dict[str, list[Callable[[], Any]]]:
+    """For each peer, a call on each set of arguments. JAX arrays among them are cloned."""
+    torch.compiler.reset()
+    compiled = torch.compile(globals()[op], dynamic=False)
+    tensors = [
+        {
+            name: torch.from_dlpack(x).clone() if isinstance(x, jax.Array) else x
+            for name, x in arguments.items()
+        }
+        for arguments in copies
+    ]
+    calls: dict[str, list[Any]] = {"torch.compile": [partial(compiled, **t) for t in tensors]}
+    if importlib.util.find_spec("liger_kernel"):
+        calls["Liger"] = [_liger(op, t) for t in tensors]
+    return {
+        name: [partial(_finish, call) for call in each] for name, each in calls.items() if all(each)
     }
-    calls = {"torch.compile": partial(torch.compile(globals()[op], dynamic=False), **tensors)}
-    if importlib.util.find_spec("liger_kernel") and (liger := _liger(op, tensors)):
-        calls["Liger"] = liger
-    return {name: partial(_finish, call) for name, call in calls.items()}
 
 
 def _finish(call: Callable[[], Any]) -> Any:

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs 
 import pallas_ops as po
 from examples import checkpoint, llama
 
-DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -64,7 +64,7 @@ def test_prints_the_text_the_rate_and_the_implementations(folder, implementation
     assert implementation in rope_line.split()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_stops_at_the_end_token(folder, dtype, capsys):
     configure(folder, encoding="utf-8-sig", eos_token_id=[0, WORDS.index("d")])
     run(folder, "--dtype", dtype)

@@ -26,7 +26,7 @@ def load(ref: Any, layout: Any) -> Array:
     """`plgpu.load` with the hint, for a layout with 8 or 16 bytes in a register."""
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(),),
+        arg_types=(compat.read_only_ref(),),
         return_type=plgpu.ShapeDtypeStruct(ref.shape, ref.dtype, layout),
     )
     def hinted(_: Any, memref: Any) -> Any:

@@ -21,12 +21,29 @@ from pallas_ops.runtime import Padding
 class _Heads(NamedTuple):
     """Queries, keys or values: `[tokens, heads, dim]`, or `[tokens, heads, dim / 2, 2]` in pairs.
 
-    Values have no `fill` and no result, and queries have no `kv_cache`.
+    Queries have no `kv_cache`. Values have no result, and so no `fill` for its padding.
     """
 
     x: Any
     fill: Any = None
     kv_cache: Any = None
+
+
+class _Tokens(NamedTuple):
+    """What is known of each token. Under `vmap`, a batch of KV caches lies end to end."""
+
+    positions: Any  # [tokens]
+    table: Any  # [max_positions, rotary_dim]
+    counts: Any  # [groups], or None
+    slots: Any = None  # [caches, tokens / caches]
+
+
+class _Piece(NamedTuple):
+    """Some columns of a block's heads, in registers."""
+
+    tile: Tile
+    start: int
+    value: Array
 
 
 def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
@@ -41,9 +58,9 @@ def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
 def apply_rope(
     q: Array, k: Array, positions: Array, cache: Array, *, interleaved: bool, padding: Padding
 ) -> tuple[Array, ...]:
-    view = functools.partial(_by_token, in_pairs=interleaved)
-    groups = [_Heads(view(x), view(fill)) for x, fill in zip((q, k), padding.fills, strict=True)]
-    new_q, new_k = _launch("apply_rope", groups, positions, cache, None, padding.counts)
+    q_fill, k_fill = padding.fills
+    groups = [_by_token(_Heads(q, q_fill), interleaved), _by_token(_Heads(k, k_fill), interleaved)]
+    new_q, new_k = _launch("apply_rope", groups, _Tokens(positions.ravel(), cache, padding.counts))
     return new_q.reshape(q.shape), new_k.reshape(k.shape)
 
 
@@ -60,102 +77,97 @@ def apply_rope_and_cache(
     interleaved: bool,
     padding: Padding,
 ) -> tuple[Array, ...]:
-    view = functools.partial(_by_token, in_pairs=interleaved)
-    keys, values = jax.new_ref(view(k_cache)), jax.new_ref(_by_token(v_cache))
     q_fill, k_fill = padding.fills
-    groups = [
-        _Heads(view(q), view(q_fill)),
-        _Heads(view(k), view(k_fill), keys),
-        _Heads(_by_token(v), None, values),
-    ]
-    slots = slots.reshape(-1, slots.shape[-1])
-    new_q, new_k = _launch("apply_rope_and_cache", groups, positions, cache, slots, padding.counts)
-    results = new_q, new_k, jax.freeze(keys), jax.freeze(values)
+    queries = _by_token(_Heads(q, q_fill), interleaved)
+    keys = _by_token(_Heads(k, k_fill, k_cache), interleaved)
+    values = _by_token(_Heads(v, None, v_cache), in_pairs=False)
+    tokens = _Tokens(positions.ravel(), cache, padding.counts, slots.reshape(-1, slots.shape[-1]))
+
+    def update(refs: Any) -> None:
+        q_ref, k_ref, k_cache, v_cache = refs
+        groups = [queries, keys._replace(kv_cache=k_cache), values._replace(kv_cache=v_cache)]
+        q_ref[...], k_ref[...] = _launch("apply_rope_and_cache", groups, tokens)
+
+    # The kernel writes to the caches' refs, and so updates them in place.
+    results = pl.run_state(update)((queries.x, keys.x, keys.kv_cache, values.kv_cache))
     return tuple(y.reshape(x.shape) for y, x in zip(results, (q, k, k_cache, v_cache), strict=True))
 
 
-def _by_token(x: Array | None, *, in_pairs: bool = False) -> Any:
-    if x is None:
-        return None
-    *_, heads, dim = x.shape
-    return x.reshape(-1, heads, dim // 2, 2) if in_pairs else x.reshape(-1, heads, dim)
+def _by_token(group: _Heads, in_pairs: bool) -> _Heads:
+    *_, heads, dim = group.x.shape
+    shape = (-1, heads, dim // 2, 2) if in_pairs else (-1, heads, dim)
+    return jax.tree.map(lambda x: x.reshape(shape), group)
 
 
-def _launch(
-    name: str,
-    groups: Sequence[_Heads],
-    positions: Array,
-    cache: Array,
-    slots: Array | None,
-    counts: Array | None,
-) -> Sequence[Array]:
-    """`slots` is `[caches, tokens]`: under `vmap` the KV caches of a batch lie end to end."""
-    tokens, half = positions.size, cache.shape[1] // 2
-    widths = (half, half, groups[-1].x.shape[2])
+def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens) -> Sequence[Array]:
+    """`groups` is the queries, the keys, and perhaps the values."""
+    half = tokens.table.shape[1] // 2
     is_streamed = streaming.is_streamed(groups[0].x)
     shares = [
         (i, dataclasses.replace(tile, is_streamed=is_streamed), starts)
         for i, group in enumerate(groups)
-        for tile, starts in _shares(group.x, widths[i])
+        for tile, starts in _shares(group.x, half if i < 2 else group.x.shape[2])
     ]
     blocks_per_token = sum(len(starts) for *_, starts in shares)
 
     def body(index: Array, inputs: Any, results: Any) -> None:
-        groups, positions, cache, slots, counts = inputs
+        groups, tokens = inputs
         token, part = split_index(index, blocks_per_token)
 
-        def angles() -> Any:
-            return cache.at[jnp.clip(positions[token], 0, cache.shape[0] - 1)]
-
         def run(i: int, tile: Tile, starts: range, part: Array) -> None:
-            (x, fill, kv_cache), is_values = groups[i], i == len(results)
             heads = pl.ds(starts.start + part * starts.step, tile.rows)
-
-            def compute() -> None:
-                if kv_cache is not None:
-                    slot, is_in_range = _slot(slots, token, kv_cache.shape[0])
-                if is_values:
-                    pieces = _unchanged(tile, x.at[token, heads])
-                else:
-                    pieces = _rotated(tile, x.at[token, heads], angles)
-                    _store(results[i].at[token, heads], pieces)
-                if kv_cache is not None:
-                    pl.when(is_in_range)(lambda: _store(kv_cache.at[slot, heads], pieces))
-
-            def pad() -> None:
-                if not is_values:
-                    _store(results[i].at[token, heads], _unchanged(tile, fill.at[token, heads]))
-
-            if counts is None:
-                compute()
-            else:
-                lax.cond(real_rows_from(token, counts, tokens) > 0, compute, pad)
+            _run_block(tile, token, heads, tokens, groups[i], results[i] if i < 2 else None)
 
         share_blocks(part, [(len(share[-1]), functools.partial(run, *share)) for share in shares])
 
     return launch(
         name,
         body,
-        blocks=tokens * blocks_per_token,
-        inputs=(
-            groups,
-            positions.ravel(),
-            cache,
-            slots,
-            None if counts is None else counts.ravel(),
-        ),
-        result_types=[jax.ShapeDtypeStruct(g.x.shape, g.x.dtype) for g in groups[:2]],
+        blocks=tokens.positions.size * blocks_per_token,
+        inputs=(groups, tokens._replace(counts=jax.tree.map(jnp.ravel, tokens.counts))),
+        result_types=[jax.ShapeDtypeStruct(group.x.shape, group.x.dtype) for group in groups[:2]],
     )
 
 
 def _shares(x: Array, width: int) -> Iterator[tuple[Tile, range]]:
     """Tiles of fewer and fewer heads, and the heads that they start at, until all are covered."""
+    is_paired = x.ndim == 4
+    # Four columns to a thread make its f32 cosines one load, which two sweeps of heads then share.
+    vector = math.gcd(4, vector_length(x) // (2 if is_paired else 1), x.shape[2])
+    sweeps = 1 if is_small(x) else 2
     start, heads = 0, x.shape[1]
     while start < heads:
-        tile = _tile(x, heads - start, width)
+        tile = Tile.fit(heads - start, width, vector=vector, lanes=THREADS, row_sweeps=sweeps)
         end = heads - (heads - start) % tile.rows
-        yield tile, range(start, end, tile.rows)
+        yield dataclasses.replace(tile, is_paired=is_paired), range(start, end, tile.rows)
         start = end
+
+
+def _run_block(
+    tile: Tile, token: Array, heads: Any, tokens: _Tokens, group: _Heads, result: Any
+) -> None:
+    def angles() -> Any:
+        return tokens.table.at[jnp.clip(tokens.positions[token], 0, tokens.table.shape[0] - 1)]
+
+    def compute() -> None:
+        if group.kv_cache is not None:
+            slot, is_in_range = _slot(tokens.slots, token, group.kv_cache.shape[0])
+        if result is None:
+            pieces = _unchanged(tile, group.x.at[token, heads])
+        else:
+            pieces = _rotated(tile, group.x.at[token, heads], angles)
+            _store(result.at[token, heads], pieces)
+        if group.kv_cache is not None:
+            pl.when(is_in_range)(lambda: _store(group.kv_cache.at[slot, heads], pieces))
+
+    def pad() -> None:
+        if result is not None:
+            _store(result.at[token, heads], _unchanged(tile, group.fill.at[token, heads]))
+
+    if tokens.counts is None:
+        compute()
+    else:
+        lax.cond(real_rows_from(token, tokens.counts, tokens.positions.size) > 0, compute, pad)
 
 
 def _slot(slots: Any, token: Array, total_slots: int) -> tuple[Array, Array]:
@@ -165,25 +177,6 @@ def _slot(slots: Any, token: Array, total_slots: int) -> tuple[Array, Array]:
     which, index = split_index(token, tokens)
     slot = slots[which, index]
     return which * size + slot, (slot >= 0) & (slot < size)
-
-
-class _Piece(NamedTuple):
-    """Some columns of a block's heads, in registers."""
-
-    tile: Tile
-    start: int
-    value: Array
-
-
-def _tile(x: Array, heads: int, width: int) -> Tile:
-    """A tile for `width` columns, or pairs, of at most `heads` heads."""
-    is_paired = x.ndim == 4
-    vector, sweeps = (
-        math.gcd(4, vector_length(x) // 2 if is_paired else 4, x.shape[2]),
-        1 if is_small(x) else 2,
-    )
-    tile = Tile.fit(heads, width, vector=vector, lanes=THREADS, row_sweeps=sweeps)
-    return dataclasses.replace(tile, is_paired=is_paired)
 
 
 def _rotated(tile: Tile, x: Any, angles: Callable[[], Any]) -> list[_Piece]:
@@ -207,9 +200,7 @@ def _unchanged(tile: Tile, x: Any, start: int = 0) -> list[_Piece]:
     width = x.shape[1] - start
     if not width:
         return []
-    tile = dataclasses.replace(tile, lanes=THREADS // min(tile.rows, THREADS)).resized(
-        tile.rows, width
-    )
+    tile = dataclasses.replace(tile, lanes=THREADS // tile.rows).resized(tile.rows, width)
     return [_Piece(tile, start, tile.read(x.at[:, pl.ds(start, width)]))]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax import Array
-from jax._src import dispatch
+from jax._src import core, dispatch
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -18,6 +18,12 @@ def store(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
+def read_only_ref() -> Any:
+    """For `inline_mgpu`. JAX 0.12 takes a ref to be written unless told, and 0.11 cannot be told."""
+    options: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**options)
+
+
 def load_with(load_register: Callable[[Any, Any], Any], memref: Any, layout: Any) -> Any:
     """Inside `inline_mgpu`, loads global memory by `load_register(vector_type, pointer)`."""
     shape = memref.type.shape
@@ -25,6 +31,11 @@ def load_with(load_register: Callable[[Any, Any], Any], memref: Any, layout: Any
     return mgpu.FragmentedArray.load_tiled(
         one_tile, 16, layout=layout, optimized=False, _load_fun=load_register
     )
+
+
+def free_explicit_axes(mesh: Any) -> set[str]:
+    """The explicit axes of `mesh`, less those that an enclosing `vmap` is mapped over."""
+    return set(mesh.explicit_axes) - set(core.get_axis_env().explicit_mesh_axis_names)
 
 
 def needs_devices_to_lower(primitive: Primitive) -> None:

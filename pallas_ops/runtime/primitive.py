@@ -138,23 +138,21 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: st
     chosen = choice.choose(call, ctx.avals_in, platform)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
+    if chosen.kernel is None:
+        return mlir.lower_fun(functools.partial(padded_reference, call))(ctx, *values)
+
+    kernel = functools.partial(_run_kernel, chosen.kernel, call)
 
     def run(*flat: Array) -> Sequence[Array]:
-        if chosen.kernel is None:
-            return padded_reference(call, *flat)
-        kernel = functools.partial(_run_kernel, chosen.kernel, call)
-        if chosen.name == "interpret" or not _is_partitioned(ctx.module_context.axis_context):
-            return kernel(*flat)
-        return sharding.over_automatic_axes(kernel, call, flat)
+        if chosen.name != "interpret" and sharding.is_automatic(ctx.module_context.axis_context):
+            return sharding.over_automatic_axes(kernel, call, flat)
+        return kernel(*flat)
 
-    return mlir.lower_fun(run)(ctx, *values)
-
-
-def _is_partitioned(axis_context: Any) -> bool:
-    """Whether the compiler has yet to split this part of the program between devices."""
-    if isinstance(axis_context, mlir.SPMDAxisContext):
-        return set(axis_context.manual_axes) != set(axis_context.mesh.axis_names)
-    return axis_context.num_devices > 1
+    # A kernel sees one device's arrays, and cannot take refs that are typed as varying over a mesh.
+    local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
+    results = mlir.lower_fun(run)(local, *values)
+    ctx.set_tokens_out(local.tokens_out)
+    return results
 
 
 ad.primitive_jvps[op_p] = _jvp

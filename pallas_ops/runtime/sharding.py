@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
+from pallas_ops.runtime import compat
 from pallas_ops.runtime.axes import Labels, is_independent
 from pallas_ops.runtime.op import Call
 from pallas_ops.runtime.padding import real_rows
@@ -23,9 +25,9 @@ Run = Callable[..., Sequence[Array]]
 
 
 def explicit_mesh(flat: Sequence[Array]) -> Any:
-    """The operands' mesh if it has explicit axes, else None."""
+    """The operands' mesh if it has explicit axes left to split over, else None."""
     meshes = (jax.typeof(x).sharding.mesh for x in flat)
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    return next((mesh for mesh in meshes if compat.free_explicit_axes(mesh)), None)
 
 
 def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -> Sequence[Array]:
@@ -35,8 +37,19 @@ def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -
         return jax.shard_map(
             lambda *shards: tuple(run(*shards)),
             out_specs=result_specs,
-            axis_names=set(mesh.explicit_axes),
+            axis_names=compat.free_explicit_axes(mesh),
         )(*map(jax.sharding.reshard, flat, specs))
+
+
+def is_automatic(axis_context: Any) -> bool:
+    """Whether the program being lowered has a mesh that the compiler is yet to split it over.
+
+    Under a `shard_map` that leaves some automatic axes, JAX gives a partitioning rule no mesh. A
+    kernel is then left to the compiler, which gathers its operands over those axes.
+    """
+    if not isinstance(axis_context, mlir.ShardingContext):
+        return False
+    return axis_context.num_devices > 1 and axis_context.abstract_mesh is not None
 
 
 def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence[Array]:
@@ -54,14 +67,15 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     def factors(arrays: Sequence[Labels]) -> Any:
         return tuple(tuple(f"axis_{label}" for label in array) for array in arrays)
 
-    whole = {x for array in (*labels, *result_labels) for x in array if not is_independent(x)}
+    in_order = dict.fromkeys(label for array in (*labels, *result_labels) for label in array)
+    whole = tuple(label for label in in_order if not is_independent(label))
     partitioned = custom_partitioning(local)
     partitioned.def_partition(
         partition,
         sharding_rule=SdyShardingRule(
             factors(labels),
             factors(result_labels),
-            need_replication_factors=factors([tuple(sorted(whole))])[0],
+            need_replication_factors=factors([whole])[0],
         ),
     )
     return partitioned(*flat)

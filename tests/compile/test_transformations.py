@@ -106,9 +106,11 @@ def test_shard_map(manual, axis_type, h100s):
     def local(x):
         return po.rms_norm(x, jnp.ones(512), implementation="pallas")
 
-    assert_local_kernel(
-        jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=manual), x
-    )
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=manual)
+    program = jax.jit(mapped).lower(x).compile()
+    assert instructions(program)["mosaic_gpu"] == 1
+    if "model" in manual or axis_type == AxisType.Explicit:
+        assert not collectives(program)
 
 
 @each_mesh

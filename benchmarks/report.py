@@ -1,0 +1,153 @@
+"""Tables and a plot from the results of a run."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results.json"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PLOT = PAGE.with_name("bandwidth.svg")
+START, END = "<!-- generated -->\n", "<!-- end generated -->\n"
+
+_OURS = "pallas-ops"
+_CONTENDERS = (_OURS, "XLA", "torch.compile", "Liger")
+_LEVEL = 1.02  # Within 2% of a peer counts as level with it.
+
+Results = dict[str, Any]
+
+
+def to_json(results: Results) -> str:
+    """JSON with a line for each measurement, so that two runs diff well."""
+
+    def dump(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'"{key}": {dump(value)}' for key, value in results.items()) + "\n}\n"
+
+
+def tables(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    misses = "\n".join(f"- {miss}" for miss in _misses(results)) or "Every target is met."
+    return (
+        f"{results['device']}, {results['date']}: {versions}. "
+        f"The copy ceiling is {results['copy_gb_per_s']:,} GB/s.\n\n"
+        f"### {results['large'][0]['rows']:,} rows\n\n"
+        "Microseconds, and our bandwidth as a share of the ceiling. The fastest is in bold. "
+        '"Copy" moves as many bytes as the op.\n\n'
+        f"{_large_table(results)}\n\n"
+        "### A few rows, in a device loop\n\n"
+        "Microseconds for the default choice, and its speed-up over XLA. "
+        "Where the default is XLA, the kernel's time is in brackets.\n\n"
+        f"{_small_table(results)}\n\n"
+        f"### Missed targets\n\n{misses}\n"
+    )
+
+
+def updated_page() -> str:
+    before, _, rest = PAGE.read_text().partition(START)
+    return before + START + tables(json.loads(RESULTS.read_text())) + END + rest.partition(END)[2]
+
+
+def update_docs() -> None:
+    PAGE.write_text(updated_page())
+    _plot(json.loads(RESULTS.read_text()))
+
+
+def _copy_share(results: Results, record: Results, name: str = _OURS) -> float:
+    return record["bytes"] / record["us"][name] / 1e3 / results["copy_gb_per_s"]
+
+
+def _speedup(record: Results) -> float:
+    return record["us"]["XLA"] / record["us"][_OURS]
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _large_table(results: Results) -> str:
+    def row(record: Results) -> list[str]:
+        best = min(record["us"].values())
+        times = (record["us"].get(name) for name in _CONTENDERS)
+        cells = [
+            "" if us is None else f"**{us:.1f}**" if us == best else f"{us:.1f}" for us in times
+        ]
+        return [
+            record["case"],
+            f"{_copy_share(results, record):.1%}",
+            *cells,
+            f"{record['copy_us']:.1f}",
+        ]
+
+    return _markdown(["op", "of ceiling", *_CONTENDERS, "copy"], map(row, results["large"]))
+
+
+def _small_table(results: Results) -> str:
+    def cell(record: Results) -> str:
+        note = f"[{record['us']['kernel']:.2f}]" if record["default"] == "xla" else ""
+        return f"{record['us'][_OURS]:.2f}, {_speedup(record):.2f}x {note}".strip()
+
+    def launches(records: Sequence[Results], name: str) -> str:
+        return "-".join(map(str, sorted({record["launches"][name] for record in records})))
+
+    by_case: dict[str, list[Results]] = {}
+    for record in results["small"]:
+        by_case.setdefault(record["case"], []).append(record)
+    counts = [f"rows: {record['rows']}" for record in next(iter(by_case.values()))]
+    rows = (
+        [case, *map(cell, records), launches(records, _OURS), launches(records, "XLA")]
+        for case, records in by_case.items()
+    )
+    return _markdown(["op", *counts, "our launches", "XLA's"], rows)
+
+
+def _misses(results: Results) -> Iterable[str]:
+    for record in results["large"]:
+        share, target = _copy_share(results, record), record["target_copy_share"]
+        if share < target:
+            yield f"{record['case']}: {share:.1%} of the copy ceiling, against {target:.0%}."
+        for name, us in record["us"].items():
+            if (ratio := record["us"][_OURS] / us) > _LEVEL:
+                yield f"{record['case']}: {ratio - 1:.1%} slower than {name}, against 2%."
+    for record in results["small"]:
+        where, target = f"{record['case']}, {record['rows']} row(s)", record["target_speedup"]
+        if _speedup(record) < target:
+            yield f"{where}: {_speedup(record):.2f}x XLA, against {target:.2f}x."
+        if record["launches"][_OURS] != 1:
+            yield f"{where}: {record['launches'][_OURS]} launches, against one."
+
+
+def _plot(results: Results) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    records = results["large"][::-1]
+    figure = Figure(figsize=(8, 0.27 * len(records) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for name, marker in zip(_CONTENDERS, "osD^", strict=True):
+        points = [
+            (100 * _copy_share(results, r, name), i)
+            for i, r in enumerate(records)
+            if name in r["us"]
+        ]
+        if points:
+            style: dict[str, Any] = (
+                {"s": 55, "zorder": 3} if name == _OURS else {"s": 25, "alpha": 0.8}
+            )
+            axes.scatter(
+                [x for x, _ in points], [y for _, y in points], marker=marker, label=name, **style
+            )
+    axes.axvline(100, color="grey", linewidth=1)
+    axes.set_yticks(range(len(records)), [record["case"] for record in records])
+    axes.set(xlim=(0, 110), ylim=(-0.7, len(records) - 0.3))
+    axes.set_xlabel(
+        f"% of the copy ceiling ({results['device']}, {records[0]['rows']:,} rows, bf16)"
+    )
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside upper right", ncols=len(_CONTENDERS), frameon=False)
+    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(PLOT, metadata={"Date": None})

@@ -1,0 +1,109 @@
+"""One run on the GPU: every workload, checked and then timed, as a JSON-ready record."""
+
+import datetime
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_ops as po
+from benchmarks import timing
+from benchmarks.workloads import LARGE_ROWS, SMALL_ROWS, Workload
+
+_OURS = {"pallas-ops": None, "XLA": "xla"}
+_CEILING_BYTES = 2**31
+_PEER_TOLERANCE = 0.01  # Peers round to bf16 along the way, and Liger's GELU is the tanh form.
+
+
+def run(workloads: Sequence[Workload]) -> dict[str, Any]:
+    small = _small(workloads)  # First, since it must be timed before the profiler is attached.
+    large = [_large(workload) for workload in workloads]
+    packages = ["jax", "torch", "liger_kernel"]
+    return {
+        "device": jax.devices()[0].device_kind,
+        "date": datetime.date.today().isoformat(),
+        "versions": {
+            p: importlib.metadata.version(p) for p in packages if importlib.util.find_spec(p)
+        },
+        "copy_gb_per_s": round(_CEILING_BYTES / timing.copy_time(_CEILING_BYTES) / 1e3),
+        "large": large,
+        "small": small,
+    }
+
+
+def _small(workloads: Sequence[Workload]) -> list[dict[str, Any]]:
+    def compile_loops(job: tuple[Workload, int]) -> dict[str, timing.DeviceLoop]:
+        case, rows = job[0].case, job[1]
+        names = {"pallas-ops": None, "kernel": "pallas", "XLA": "xla"}
+        return {
+            name: timing.DeviceLoop(case.function(i), case.types(rows)) for name, i in names.items()
+        }
+
+    jobs = [(workload, rows) for workload in workloads for rows in SMALL_ROWS]
+    with ThreadPoolExecutor() as pool:
+        compiled = list(pool.map(compile_loops, jobs))
+
+    records = []
+    for (workload, rows), loops in zip(jobs, compiled, strict=True):
+        inputs = workload.case.draw(rows)
+        [decision] = po.explain(workload.case.function(None), inputs)
+        records.append({
+            "case": str(workload.case),
+            "rows": rows,
+            "target_speedup": workload.small_speedup,
+            "default": decision.implementation,
+            "us": {name: round(loop.time(inputs), 3) for name, loop in loops.items()},
+        })  # fmt: skip
+        print(records[-1], flush=True)
+    for record, (workload, rows), loops in zip(records, jobs, compiled, strict=True):
+        record["launches"] = {
+            name: loops[name].launches(workload.case.draw(rows)) for name in _OURS
+        }
+    return records
+
+
+def _large(workload: Workload) -> dict[str, Any]:
+    case, bytes_moved = workload.case, workload.bytes_moved(LARGE_ROWS)
+    first = jax.device_put(case.draw(LARGE_ROWS))
+    copies = [first, *(jax.tree.map(jnp.copy, first) for _ in range(timing.COPIES - 1))]
+    contenders: dict[str, Sequence[Callable[[], Any]]] = {}
+    for name, implementation in _OURS.items():
+        call = timing.Repeatable(case.function(implementation), case.types(LARGE_ROWS))
+        contenders[name] = [call.bind(inputs) for inputs in copies]
+    if importlib.util.find_spec("torch"):
+        from benchmarks import peers
+
+        options = case.arguments(LARGE_ROWS)
+        contenders |= peers.contenders(case.op.__name__, [options | inputs for inputs in copies])
+
+    want = contenders["XLA"][0]()
+    for name, calls in contenders.items():
+        if not (distance := _distance(calls[0](), want)) < _PEER_TOLERANCE:
+            raise RuntimeError(f"{name} is {distance:.1%} away from the reference on {case}")
+    times = {name: timing.kernel_time(calls) for name, calls in contenders.items()}
+    record = {
+        "case": str(case),
+        "rows": LARGE_ROWS,
+        "bytes": bytes_moved,
+        "target_copy_share": workload.copy_share,
+        "copy_us": round(timing.copy_time(bytes_moved), 2),
+        "us": {name: round(us, 2) for name, us in times.items()},
+    }
+    print(record, flush=True)
+    return record
+
+
+def _distance(got: Any, want: Any) -> float:
+    """The largest relative distance between results, which may be JAX's or PyTorch's."""
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return max(float(_relative_distance(jnp.from_dlpack(a), b)) for a, b in pairs)
+
+
+@jax.jit
+def _relative_distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+    return jnp.sqrt(jnp.square(got - want).sum() / jnp.square(want).sum())

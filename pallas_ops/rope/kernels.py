@@ -15,7 +15,7 @@ from pallas_ops.mosaic import fp8, streaming
 from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split_index
 from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.quant import saturating_cast
-from pallas_ops.runtime import Padding
+from pallas_ops.runtime import Padding, compat
 
 
 class _Heads(NamedTuple):
@@ -82,6 +82,7 @@ def apply_rope_and_cache(
     keys = _by_token(_Heads(k, k_fill, k_cache), interleaved)
     values = _by_token(_Heads(v, None, v_cache), in_pairs=False)
     tokens = _Tokens(positions.ravel(), cache, padding.counts, slots.reshape(-1, slots.shape[-1]))
+    queries, keys, values, tokens = compat.unsliced((queries, keys, values, tokens))
 
     def update(refs: Any) -> None:
         q_ref, k_ref, k_cache, v_cache = refs

@@ -1,9 +1,10 @@
-"""Everything that differs between the supported versions of JAX, or is private to it."""
+"""Everything that differs between the supported versions of JAX, is private to it, or is a bug."""
 
 from collections.abc import Callable
 from typing import Any
 
-from jax import Array
+import jax
+from jax import Array, lax
 from jax._src import core, dispatch
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -31,6 +32,17 @@ def load_with(load_register: Callable[[Any, Any], Any], memref: Any, layout: Any
     return mgpu.FragmentedArray.load_tiled(
         one_tile, 16, layout=layout, optimized=False, _load_fun=load_register
     )
+
+
+def unsliced(arrays: Any) -> Any:
+    """Keeps a kernel's operands or results in buffers of their own.
+
+    In a loop, XLA points a kernel straight at the slices that it reads and writes, and gets two
+    things wrong. A result may land on an input that other threads have yet to read, so the runtime
+    passes every kernel's results through here. And aliasing is dropped, which loses whatever an
+    in-place kernel leaves alone, so such a kernel must pass all its operands through here too.
+    """
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 def free_explicit_axes(mesh: Any) -> set[str]:

@@ -130,7 +130,7 @@ def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
     padding = {"padding": padding_of(call, operands)} if call.op.pad_with else {}
     mode = gpu.simulated() if call.implementation == "interpret" else contextlib.nullcontext()
     with mode, jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-        return jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding))
+        return compat.unsliced(jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding)))
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:

@@ -150,6 +150,22 @@ def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
 
 
 @each_op
+def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
+    types = case.types(64, SingleDeviceSharding(h100s[0]))
+    stacked = {name: t.update(shape=(3, *t.shape)) for name, t in types.items()}
+    text = (
+        jax.jit(lambda xs: jax.lax.map(case.function("pallas"), xs))
+        .lower(stacked)
+        .compile()
+        .as_text()
+    )
+    [computation] = (part for part in text.split("\n\n") if 'target="mosaic_gpu' in part)
+    if computation.startswith("%dynamic-slice-fusion"):
+        assert "dynamic-update-slice" not in computation
+        assert "output_to_operand_aliasing" not in computation
+
+
+@each_op
 def test_x64_mode(case, h100s):
     with jax.enable_x64(True):
         types = case.types(8, SingleDeviceSharding(h100s[0]))

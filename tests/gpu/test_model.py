@@ -34,7 +34,7 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
         got = np.float32(jax.jit(prefill_then_decode)(*arguments))
         decisions = po.explain(prefill_then_decode, *arguments)
     relative_error = np.linalg.norm(got - want) / np.linalg.norm(want)
-    record_property("relative_error", relative_error)
+    record_property("relative_error", float(relative_error))
     assert relative_error < tolerance
     assert not any(decision.is_fallback for decision in decisions)
     on_kernels = {decision.op for decision in decisions if decision.implementation == "pallas"}

@@ -54,7 +54,7 @@ def test_every_logit_where_transformers_is_installed(index, smollm, record_prope
     pytest.importorskip("transformers")
     ids, logits = prompt_logits(smollm, index)
     worst = np.abs(logits - oracle.run(oracle.load(smollm[0]), ids)[1]).max()
-    record_property("worst_logit_error", worst)
+    record_property("worst_logit_error", float(worst))
     assert worst < 1e-3
 
 

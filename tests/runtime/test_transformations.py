@@ -113,14 +113,20 @@ def test_nan_padding_stays_out_of_the_gradient(implementation):
     assert_agree(jax.grad(loss)(weight, x, num_rows=2), jax.grad(loss)(weight, x[:2]))
 
 
-def test_scan_over_stacked_weights(implementation):
-    x, weights = random(2, 64), random(3, 64)
-    got, _ = jax.lax.scan(
-        lambda x, w: (po.rms_norm(x, w, implementation=implementation), None), x, weights
-    )
-    for weight in weights:
-        x = references.norm.rms_norm(x, weight)
-    assert_agree(got, x)
+@each_op
+def test_scan_over_stacked_layers(case, implementation):
+    layers = [case.draw(2, seed) for seed in range(3)]
+    stacked = jax.tree.map(lambda *xs: np.stack(xs), *layers)
+    want = jax.tree.map(lambda *ys: np.stack(ys), *map(case.function("xla"), layers))
+    assert_agree(jax.lax.map(case.function(implementation), stacked), want)
+
+
+def test_a_loop_that_updates_slices_of_one_buffer(implementation):
+    def step(i, rows):
+        return rows.at[i].set(po.bias_act(rows[i], jnp.ones(256), implementation=implementation))
+
+    got = jax.lax.fori_loop(0, 64, step, jnp.zeros((64, 1, 256), jnp.bfloat16))
+    np.testing.assert_array_equal(np.float32(got), 1)
 
 
 def test_a_new_row_count_does_not_retrace(implementation):

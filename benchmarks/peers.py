@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import torch
 import torch.nn.functional as F
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:

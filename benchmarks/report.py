@@ -61,7 +61,7 @@ def _copy_share(results: Results, record: Results, name: str = _OURS) -> float:
 
 
 def _speedup(record: Results) -> float:
-    return record["us"]["XLA"] / record["us"][_OURS]
+    return record["us"]["xla"] / record["us"][record["default"]]
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -88,18 +88,19 @@ def _large_table(results: Results) -> str:
 
 def _small_table(results: Results) -> str:
     def cell(record: Results) -> str:
-        note = f"[{record['us']['kernel']:.2f}]" if record["default"] == "xla" else ""
-        return f"{record['us'][_OURS]:.2f}, {_speedup(record):.2f}x {note}".strip()
+        note = f"[{record['us']['pallas']:.2f}]" if record["default"] == "xla" else ""
+        return f"{record['us'][record['default']]:.2f}, {_speedup(record):.2f}x {note}".strip()
 
-    def launches(records: Sequence[Results], name: str) -> str:
-        return "-".join(map(str, sorted({record["launches"][name] for record in records})))
+    def launches(records: Sequence[Results], name: str | None = None) -> str:
+        counts = {record["launches"][name or record["default"]] for record in records}
+        return " or ".join(map(str, sorted(counts)))
 
     by_case: dict[str, list[Results]] = {}
     for record in results["small"]:
         by_case.setdefault(record["case"], []).append(record)
     counts = [f"rows: {record['rows']}" for record in next(iter(by_case.values()))]
     rows = (
-        [case, *map(cell, records), launches(records, _OURS), launches(records, "XLA")]
+        [case, *map(cell, records), launches(records), launches(records, "xla")]
         for case, records in by_case.items()
     )
     return _markdown(["op", *counts, "our launches", "XLA's"], rows)
@@ -117,8 +118,8 @@ def _misses(results: Results) -> Iterable[str]:
         where, target = f"{record['case']}, {record['rows']} row(s)", record["target_speedup"]
         if _speedup(record) < target:
             yield f"{where}: {_speedup(record):.2f}x XLA, against {target:.2f}x."
-        if record["launches"][_OURS] != 1:
-            yield f"{where}: {record['launches'][_OURS]} launches, against one."
+        if (launches := record["launches"][record["default"]]) != 1:
+            yield f"{where}: {launches} launches, against one."
 
 
 def _plot(results: Results) -> None:

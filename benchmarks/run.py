@@ -36,33 +36,32 @@ def run(workloads: Sequence[Workload]) -> dict[str, Any]:
 
 
 def _small(workloads: Sequence[Workload]) -> list[dict[str, Any]]:
+    """The default choice is one of the two programs timed here, so it is not timed again."""
+
     def compile_loops(job: tuple[Workload, int]) -> dict[str, timing.DeviceLoop]:
         case, rows = job[0].case, job[1]
-        names = {"pallas-ops": None, "kernel": "pallas", "XLA": "xla"}
-        return {
-            name: timing.DeviceLoop(case.function(i), case.types(rows)) for name, i in names.items()
-        }
+        return {n: timing.DeviceLoop(case.function(n), case.types(rows)) for n in ("pallas", "xla")}
 
     jobs = [(workload, rows) for workload in workloads for rows in SMALL_ROWS]
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(8) as pool:
         compiled = list(pool.map(compile_loops, jobs))
 
     records = []
     for (workload, rows), loops in zip(jobs, compiled, strict=True):
         inputs = workload.case.draw(rows)
         [decision] = po.explain(workload.case.function(None), inputs)
-        records.append({
+        record = {
             "case": str(workload.case),
             "rows": rows,
-            "target_speedup": workload.small_speedup,
+            "target_speedup": round(workload.small_speedup, 4),
             "default": decision.implementation,
             "us": {name: round(loop.time(inputs), 3) for name, loop in loops.items()},
-        })  # fmt: skip
-        print(records[-1], flush=True)
-    for record, (workload, rows), loops in zip(records, jobs, compiled, strict=True):
-        record["launches"] = {
-            name: loops[name].launches(workload.case.draw(rows)) for name in _OURS
         }
+        print(record, flush=True)
+        records.append(record)
+    for record, (workload, rows), loops in zip(records, jobs, compiled, strict=True):
+        inputs = workload.case.draw(rows)
+        record["launches"] = {name: loop.launches(inputs) for name, loop in loops.items()}
     return records
 
 

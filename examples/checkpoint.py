@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from jax import Array
+from jax.typing import DTypeLike
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jax.typing import DTypeLike
 from safetensors import SafetensorError
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
@@ -102,7 +102,7 @@ def _read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Array]:
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise CheckpointError(f"{folder} has no model*.safetensors")
-    weights = {}
+    weights: dict[str, Array] = {}
     for file in files:
         try:
             weights |= {name: x.astype(dtype) for name, x in load_file(file).items()}
@@ -123,11 +123,14 @@ def _assemble(settings: dict[str, Any], weights: dict[str, Array], stop: tuple[i
             return weights.pop(f"model.layers.{index}.{name}.weight")
 
         return Layer(
-            take("input_layernorm"),
-            *(take(f"self_attn.{name}_proj") for name in "qkvo"),
-            take("post_attention_layernorm"),
-            jnp.concatenate([take("mlp.gate_proj"), take("mlp.up_proj")]),
-            take("mlp.down_proj"),
+            attention_norm=take("input_layernorm"),
+            q=take("self_attn.q_proj"),
+            k=take("self_attn.k_proj"),
+            v=take("self_attn.v_proj"),
+            attention_out=take("self_attn.o_proj"),
+            mlp_norm=take("post_attention_layernorm"),
+            gate_up=jnp.concatenate([take("mlp.gate_proj"), take("mlp.up_proj")]),
+            down=take("mlp.down_proj"),
         )
 
     heads = settings["num_attention_heads"]

@@ -90,7 +90,7 @@ def _attend(
 
 
 class Decoding(NamedTuple):
-    """Greedy decoding so far. `tokens[:length]` is the text, and its last token is not yet cached."""
+    """`tokens[:length]` is the text so far. Its last token is not yet in the cache."""
 
     tokens: Array
     length: Array

@@ -8,7 +8,7 @@ from .quant import saturating_cast
 
 
 def rope_cache(max_positions: int, frequencies: ArrayLike, magnitude: float = 1.0) -> Array:
-    angles = jnp.outer(jnp.arange(max_positions, dtype=jnp.float32), frequencies)
+    angles = jnp.outer(jnp.arange(max_positions, dtype=jnp.float32), jnp.asarray(frequencies))
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * magnitude
 
 

@@ -1,5 +1,6 @@
 """Set-up for the four kinds of test, which are markers: reference, interpret, compile and gpu."""
 
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -62,11 +63,25 @@ def implementation(request):
 
 
 @pytest.fixture(scope="session")
-def h100s():
-    """Four H100s that can be compiled for, though they are not there."""
+def gpus():
+    """`gpus(major, minor)` is four GPUs that can be compiled for, though they are not there."""
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs jax-cuda13-plugin and jax-cuda13-pjrt")
-    description = (Path(__file__).parent / "h100.textproto").read_text()
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x4"
-    ).devices
+    h100 = (Path(__file__).parent / "h100.textproto").read_text()
+
+    @functools.cache
+    def with_capability(major, minor):
+        description = h100.replace("major: 9", f"major: {major} minor: {minor}")
+        if major < 9:
+            description = description.replace("feature_extension: ACCELERATED_FEATURES", "")
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=description, topology="1x1x4"
+        )
+        return topology.devices
+
+    return with_capability
+
+
+@pytest.fixture(scope="session")
+def h100s(gpus):
+    return gpus(9, 0)

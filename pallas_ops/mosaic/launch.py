@@ -23,7 +23,11 @@ def launch(
     def kernel(*refs: Any) -> None:
         input_refs, result_refs = refs[: len(arrays)], refs[len(arrays) :]
         block = lax.axis_index("block")
-        body(block, input_tree.unflatten(input_refs), result_tree.unflatten(result_refs))
+        body(
+            block,
+            jax.tree.unflatten(input_tree, input_refs),
+            jax.tree.unflatten(result_tree, result_refs),
+        )
 
     results = plgpu.kernel(
         kernel,
@@ -33,7 +37,7 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
     )(*arrays)
-    return result_tree.unflatten(results)
+    return jax.tree.unflatten(result_tree, results)
 
 
 def share_blocks(block: Array, jobs: Sequence[tuple[int, Callable[[Array], None]]]) -> None:

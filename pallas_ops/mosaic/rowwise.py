@@ -155,7 +155,7 @@ def map_rows(name: str, padding: Padding, *maps: RowMap) -> tuple[Array, ...]:
 
 @dataclass(frozen=True)
 class _Region:
-    """A part of every run that one shape of tile covers exactly. The ranges are where tiles start."""
+    """A part of every run that one shape of tile covers. The ranges are where tiles start."""
 
     tile: Tile
     rows: range

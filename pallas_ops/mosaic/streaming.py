@@ -1,8 +1,8 @@
 """Loads for arrays that are much larger than L2.
 
-Marking what is read as `evict_last` makes L2 give up written lines first, so that they reach DRAM
-in the order they were written. That is worth up to 4% of the bandwidth. Pallas has no way to say
-it, hence the PTX. The interpreter models no cache, and runs the plain load.
+Marking what is read as `evict_last`, so that L2 gives up written lines first, is worth up to 4% of
+the bandwidth on an H200. The hints that sound more apt (`evict_first`, no allocation) lose as much.
+Pallas has no way to say it, hence the PTX. The interpreter has no cache, and runs the plain load.
 """
 
 from typing import Any

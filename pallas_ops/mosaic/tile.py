@@ -2,7 +2,7 @@
 
 Mosaic GPU has no masked loads. So where the threads do not divide a row evenly, their last sweep
 steps back to end on the last column. The columns that it covers again are computed and stored twice
-with the same value, and counted once by `Tile.mean`.
+with the same value, and counted once by `Tile.mean`. So a tile cannot be updated in place.
 """
 
 import functools

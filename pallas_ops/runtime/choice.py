@@ -1,6 +1,7 @@
 """Choosing the implementation of a call."""
 
 import functools
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -105,6 +106,8 @@ def _kernels(op: Op, name: str | None) -> list[Kernel]:
 def _refusal_of_any_kernel(types: Sequence[Any]) -> str | None:
     if any(jax.export.is_symbolic_dim(size) for t in types for size in t.shape):
         return "a shape is symbolic"
+    if any(t.ndim and max(math.prod(t.shape[:-1]), t.shape[-1]) >= 2**31 for t in types):
+        return "an array has 2**31 or more rows or columns"
     return gpu.needs(gpu.AMPERE, "every kernel")
 
 

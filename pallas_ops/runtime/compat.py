@@ -20,7 +20,7 @@ def store(ref: Any, value: Array) -> None:
 
 
 def read_only_ref() -> Any:
-    """For `inline_mgpu`. JAX 0.12 takes a ref to be written unless told, and 0.11 cannot be told."""
+    """For `inline_mgpu`. JAX 0.12 assumes a write unless told, and 0.11 cannot be told."""
     options: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**options)
 

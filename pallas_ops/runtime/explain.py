@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.backend import get_backend, get_default_device
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.choice import choose
 from pallas_ops.runtime.primitive import op_p
+
+_TRACED = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 class Decision(NamedTuple):
@@ -45,7 +48,7 @@ def explain(
         a machine without a GPU answers for a Hopper card.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape") and not isinstance(x, type)}
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, _TRACED)}
 
     def with_arrays(traced: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
@@ -118,10 +117,13 @@ def _vmap(
     if all(dims[i] is None for i in shared):
         results = _bind(call, *(x if i in shared else leading(i) for i, x in enumerate(flat)))
     else:
+        mapped = {i: leading(i) for i, dim in enumerate(dims) if dim is not None}
         results = lax.map(
-            lambda mapped: _bind(call, *(mapped.get(i, x) for i, x in enumerate(flat))),
-            {i: jnp.moveaxis(flat[i], dim, 0) for i, dim in enumerate(dims) if dim is not None},
+            lambda item: _bind(call, *(item.get(i, x) for i, x in enumerate(flat))),
+            sharding.with_leading_axis(mapped, None) if axis.explicit_mesh_axis else mapped,
         )
+        if axis.explicit_mesh_axis:
+            results = sharding.with_leading_axis(results, axis.explicit_mesh_axis)
     return results, [0] * len(results)
 
 
@@ -135,7 +137,8 @@ def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
-    chosen = choice.choose(call, ctx.avals_in, platform)
+    types: Sequence[Any] = ctx.avals_in
+    chosen = choice.choose(call, types, platform)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
     if chosen.kernel is None:
@@ -149,7 +152,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: st
         return kernel(*flat)
 
     # A kernel sees one device's arrays, and cannot take refs that are typed as varying over a mesh.
-    local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
+    local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in types])
     results = mlir.lower_fun(run)(local, *values)
     ctx.set_tokens_out(local.tokens_out)
     return results

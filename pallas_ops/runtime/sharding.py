@@ -41,6 +41,18 @@ def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -
         )(*map(jax.sharding.reshard, flat, specs))
 
 
+def with_leading_axis(arrays: Any, mesh_axes: Any) -> Any:
+    """Reshards the first axis of each array over explicit `mesh_axes`, or gathers it for None."""
+
+    def reshard(x: Array) -> Array:
+        sharding = jax.typeof(x).sharding
+        return jax.sharding.reshard(
+            x, sharding.update(spec=PartitionSpec(mesh_axes, *sharding.spec[1:]))
+        )
+
+    return jax.tree.map(reshard, arrays)
+
+
 def is_automatic(axis_context: Any) -> bool:
     """Whether the program being lowered has a mesh that the compiler is yet to split it over.
 

@@ -44,3 +44,27 @@ def test_any_shape_compiles(op, h100s):
 @each_op
 def test_no_rows_launch_nothing(case, h100s):
     assert "mosaic_gpu" not in instructions(compiled(case, 0, h100s))
+
+
+@each_op
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9)], ids=str)
+def test_ampere_and_ada(case, capability, gpus):
+    devices = gpus(*capability)
+    with jax.default_device(devices[0]):  # Which is where Mosaic GPU looks for the architecture.
+        if "fp8" in case.op.__name__ and capability < (8, 9):
+            with pytest.raises(ValueError, match=r"needs compute capability 8\.9"):
+                compiled(case, 16384, devices)
+        else:
+            assert instructions(compiled(case, 16384, devices)) == {"mosaic_gpu": 1}
+
+
+@each_op
+@pytest.mark.parametrize("capability", [(10, 0), (12, 0)], ids=str)
+def test_blackwell_lowers(case, capability, gpus):
+    """With no GPU present, the plugin assembles for Hopper only."""
+    device = gpus(*capability)[0]
+    with jax.default_device(device):
+        lowered = jax.jit(case.function(None)).lower(
+            case.types(16384, SingleDeviceSharding(device))
+        )
+    assert "mosaic_gpu" in lowered.as_text()

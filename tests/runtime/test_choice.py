@@ -132,10 +132,7 @@ def test_explain_sees_through_transformations_and_counts_calls():
 
 def test_one_export_serves_cpu_and_gpu():
     x = random(1, WIDTH)
-    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    exported = jax.export.export(jax.jit(norm), platforms=("cpu", "cuda"), disabled_checks=checks)(
-        x
-    )
+    exported = jax.export.export(jax.jit(norm), platforms=("cpu", "cuda"))(x)
     assert "mosaic_gpu" in exported.mlir_module()
     assert_agree(exported.call(x), norm(x))
 
@@ -144,3 +141,9 @@ def test_a_symbolic_shape_exports_on_the_reference():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
     assert "symbolic" in po.explain(norm, rows, platform="cuda")[0].reason
     assert_agree(jax.export.export(jax.jit(norm))(rows).call(random(3, 64)), norm(random(3, 64)))
+
+
+def test_an_index_that_int32_cannot_hold_is_refused():
+    [decision] = po.explain(po.bias_act, MANY_ROWS.update(shape=(2**31,)), platform="cuda")
+    assert decision.is_fallback
+    assert "2**31" in decision.reason

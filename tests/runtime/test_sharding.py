@@ -100,6 +100,12 @@ def test_gradients(wrap, mesh, shard_shapes):
         assert_agree(gradients(norm)(put(x, mesh, "data"), put(weight, mesh)), want)
 
 
+def test_vmap_over_sharded_weights(mesh, shard_shapes):
+    x, weights = random(4, 2, 64), random(4, 64)
+    got = jax.jit(jax.vmap(po.rms_norm))(put(x, mesh, "data", "model"), put(weights, mesh, "data"))
+    assert_agree(got, jax.vmap(po.references.norm.rms_norm)(x, weights))
+
+
 @pytest.mark.interpret
 def test_the_interpreted_kernel(mesh):
     x, weight = random(8, 64), random(64)

@@ -103,6 +103,13 @@ def test_second_derivatives():
     )
 
 
+def test_gradient_under_checkpoint():
+    def loss(x):
+        return jnp.sin(po.silu_and_mul(x)).sum()
+
+    assert_agree(jax.grad(jax.checkpoint(loss))(random(3, 8)), jax.grad(loss)(random(3, 8)))
+
+
 def test_nan_padding_stays_out_of_the_gradient(implementation):
     x, weight = random(4, 64), random(64)
     x[2:] = np.nan

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+comma := ,
+
+ifdef HAS_GPU
+DEMO_EXTRAS := examples,cuda13
+TEST_EXTRAS := examples,test,cuda13
+else
+DEMO_EXTRAS := examples
+TEST_EXTRAS := examples,test$(if $(filter Linux,$(shell uname)),$(comma)plugin)
+export JAX_PLATFORMS ?= cpu
+endif
+
+# Without a GPU the tests keep the CUDA plugin apart, since JAX complains of it at every start.
+TEST_VENV := $(if $(HAS_GPU),.venv,.venv-test)
+
+.PHONY: demo test
+demo: .venv/demo-installed
+	.venv/bin/python examples/generate.py $(ARGS)
+
+test: $(TEST_VENV)/test-installed
+	$(TEST_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+
+define install
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("Needs Python 3.12 or later: pass PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[$(1)]'
+	touch $@
+endef
+
+.venv/demo-installed: pyproject.toml
+	$(call install,$(DEMO_EXTRAS))
+
+$(TEST_VENV)/test-installed: pyproject.toml
+	$(call install,$(TEST_EXTRAS))

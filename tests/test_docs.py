@@ -1,0 +1,40 @@
+"""The docs say what the code does."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import pallas_ops as po
+from benchmarks import report
+from benchmarks.workloads import WORKLOADS
+from pallas_ops.check.cases import CASES
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/adding-an-op.md"])
+def test_the_python_blocks_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("name", po.__all__)
+def test_the_api_page_has_every_name_and_argument(name):
+    page, value = (ROOT / "docs/api.md").read_text(), getattr(po, name)
+    assert name in page
+    if inspect.isfunction(value):
+        [signature] = re.findall(rf"`(?:po\.)?{name}\((.*?)\)` \|", page)
+        everywhere = {"implementation", "num_rows", "out"}
+        documented = re.findall(r"(?:^|, )\**(\w+)", signature)
+        assert documented == [p for p in inspect.signature(value).parameters if p not in everywhere]
+
+
+def test_the_benchmark_page_is_generated_from_the_results():
+    assert report.PAGE.read_text() == report.updated_page()
+
+
+def test_every_op_is_benchmarked():
+    assert {workload.case.op for workload in WORKLOADS} == {case.op for case in CASES}

@@ -79,7 +79,7 @@ def _large(workload: Workload) -> dict[str, Any]:
         options = case.arguments(LARGE_ROWS)
         contenders |= peers.contenders(case.op.__name__, [options | inputs for inputs in copies])
 
-    want = contenders["XLA"][0]()
+    want = contenders["XLA"][-1]()  # Not the first, whose next call donates the caches.
     for name, calls in contenders.items():
         if not (distance := _distance(calls[0](), want)) < _PEER_TOLERANCE:
             raise RuntimeError(f"{name} is {distance:.1%} away from the reference on {case}")

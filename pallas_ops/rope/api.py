@@ -1,6 +1,6 @@
 """Rotary position embedding, alone or fused with the write to a KV cache."""
 
-import math
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +14,7 @@ from pallas_ops.rope.frequencies import frequencies
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS, FP8
 from pallas_ops.runtime.padding import real_rows
+from pallas_ops.runtime.sharding import merge_leading
 
 
 def rope_cache(
@@ -164,21 +165,19 @@ def apply_rope_and_cache(
     check.that(slots.shape == tokens, "slots", f"have shape {tokens}", slots.shape)
 
     # Every token may write to any slot, so each of the two is one axis of the op.
-    def merged(x: Array) -> Array:
-        return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-
+    merged = functools.partial(merge_leading, kept=2)
     fills = check.out(out, 2, has_num_rows=num_rows is not None)
     check.out_matches(fills, (q, k))
     if num_rows is not None and (counts := check.integers("num_rows", num_rows)).ndim:
         check.counts("num_rows", counts, tokens)
-        num_rows = real_rows(counts, tokens).ravel().astype(jnp.int32)
+        num_rows = merge_leading(real_rows(counts, tokens), 0).astype(jnp.int32)
     results = dispatch(
         _APPLY_ROPE_AND_CACHE,
         *map(merged, (q, k, v)),
-        positions.ravel(),
+        merge_leading(positions, 0),
         cache,
         *map(merged, (k_cache, v_cache)),
-        slots.ravel(),
+        merge_leading(slots, 0),
         interleaved=check.flag("interleaved", interleaved),
         num_rows=num_rows,
         out=None if out is None else [None if x is None else merged(x) for x in fills],

@@ -53,6 +53,15 @@ def with_leading_axis(arrays: Any, mesh_axes: Any) -> Any:
     return jax.tree.map(reshard, arrays)
 
 
+def merge_leading(x: Array, kept: int) -> Array:
+    """`x` with all but its last `kept` axes as one. An explicit sharding of those is gathered."""
+    sharding, split = jax.typeof(x).sharding, x.ndim - kept
+    if any(sharding.spec[:split]):
+        spec = PartitionSpec(*[None] * split, *sharding.spec[split:])
+        x = jax.sharding.reshard(x, sharding.update(spec=spec))
+    return x.reshape(math.prod(x.shape[:split]), *x.shape[split:])
+
+
 def is_automatic(axis_context: Any) -> bool:
     """Whether the program being lowered has a mesh that the compiler is yet to split it over.
 

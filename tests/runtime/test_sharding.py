@@ -100,6 +100,18 @@ def test_gradients(wrap, mesh, shard_shapes):
         assert_agree(gradients(norm)(put(x, mesh, "data"), put(weight, mesh)), want)
 
 
+def test_sharded_sequences_and_pages_of_a_kv_cache(mesh, shard_shapes):
+    q, pages, slots = random(2, 4, 2, 8), random(4, 2, 2, 8, seed=1), np.arange(8).reshape(2, 4)
+
+    def write(q, pages, slots, **options):
+        return po.apply_rope_and_cache(
+            q, q, q, slots, random(8, 8), pages, pages, slots, num_rows=np.array([3, 1]), **options
+        )
+
+    got = jax.jit(write)(*(put(x, mesh, "data", "model") for x in (q, pages, slots)))
+    assert_agree(got, write(q, pages, slots, implementation="xla"))
+
+
 def test_vmap_over_sharded_weights(mesh, shard_shapes):
     x, weights = random(4, 2, 64), random(4, 64)
     got = jax.jit(jax.vmap(po.rms_norm))(put(x, mesh, "data", "model"), put(weights, mesh, "data"))

@@ -56,7 +56,10 @@ def load_model(folder: Path, dtype: DTypeLike) -> Model:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    return Tokenizer.from_str(json.dumps(_read_json(folder / "tokenizer.json")))
+    tokenizer = Tokenizer.from_str(json.dumps(_read_json(folder / "tokenizer.json")))
+    tokenizer.no_truncation()  # Both are often left set from training.
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def as_chat(folder: Path, message: str) -> str | None:

@@ -41,6 +41,7 @@ def folder(tmp_path):
         save_file(shard, tmp_path / f"model-{i}.safetensors")
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(1)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     configure(tmp_path)
     return tmp_path

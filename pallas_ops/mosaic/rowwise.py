@@ -6,6 +6,7 @@ whatever their leading axes, and fills the padding rows without reading their in
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -94,6 +95,28 @@ class Columns(View):
 
     def read(self, block: Block) -> Array:
         return block.tile.read(self.data.at[pl.ds(block.column, block.tile.width)])
+
+
+@dataclass(frozen=True)
+class BySweep:
+    """A body's one result, as `finish(part, value)` for each sweep of the block in turn.
+
+    What `finish` loads then takes up the registers of two sweeps, not of the whole row.
+    """
+
+    value: Array
+    finish: Callable[[Block, Array], Array]
+
+    def parts(self, block: Block) -> Iterator[tuple[Block, Array]]:
+        tile = block.tile.resized(block.tile.rows, block.tile.sweep)
+
+        def finished(start: int, value: Array) -> tuple[Block, Array]:
+            part = Block(tile, block.row, block.column + start)
+            return part, self.finish(part, value)
+
+        # Looking one ahead puts the next sweep's loads before this one's store.
+        parts = itertools.starmap(finished, block.tile.sweeps(self.value))
+        return (part for part, _ in itertools.pairwise(itertools.chain(parts, [None])) if part)
 
 
 @dataclass(frozen=True)
@@ -200,25 +223,36 @@ def _run_block(
     fills: Sequence[View | None],
 ) -> None:
     """`real` counts the real rows from the block's first on, unless all rows are real."""
-    tile = block.tile
 
     def compute() -> None:
-        values = jax.tree.leaves(body(block, *inputs))
-        for result, value, fill in zip(results, values, fills, strict=True):
-            if real is not None and tile.rows > 1:
-                # Mosaic GPU cannot select between 8-bit floats. f32 holds them exactly.
-                dtype = result.data.dtype if result.data.dtype.itemsize > 1 else jnp.float32
-                row = tile.row_index() if value.ndim == 1 else tile.spread(tile.row_index())
-                padding = 0 if fill is None else fill.read(block).astype(dtype)
-                value = jnp.where(row < real, value.astype(dtype), padding)
-            result.write(block, value)
+        outcome = body(block, *inputs)
+        for part, values in (
+            outcome.parts(block) if isinstance(outcome, BySweep) else [(block, outcome)]
+        ):
+            for result, value, fill in zip(results, jax.tree.leaves(values), fills, strict=True):
+                if real is not None and part.tile.rows > 1:
+                    value = _padded(part, real, value, result.data.dtype, fill)
+                result.write(part, value)
 
     def pad() -> None:
         for result, fill in zip(results, fills, strict=True):
-            shape = tile.shape if isinstance(result, Rows) else (tile.rows,)
+            shape = block.tile.shape if isinstance(result, Rows) else (block.tile.rows,)
             result.write(block, jnp.zeros(shape, jnp.float32) if fill is None else fill.read(block))
 
     if real is None:
         compute()
     else:
         lax.cond(real > 0, compute, pad)
+
+
+def _padded(block: Block, real: Array, value: Array, dtype: Any, fill: View | None) -> Array:
+    """`value` in its first `real` rows, and the padding in the others."""
+    if (
+        dtype.itemsize == 1
+    ):  # Mosaic GPU cannot select between 8-bit floats. f32 holds them exactly.
+        dtype = jnp.float32
+    row = block.tile.row_index()
+    is_real = (row if value.ndim == 1 else block.tile.spread(row)) < real
+    return jnp.where(
+        is_real, value.astype(dtype), 0 if fill is None else fill.read(block).astype(dtype)
+    )

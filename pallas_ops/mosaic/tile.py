@@ -7,6 +7,7 @@ with the same value, and counted once by `Tile.mean`. So a tile cannot be update
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -102,6 +103,11 @@ class Tile:
         for columns in self._spans:
             compat.store(ref.at[:, columns], value[:, start : start + columns.size])
             start += columns.size
+
+    def sweeps(self, value: Array) -> Iterator[tuple[int, Array]]:
+        """The first column of each sweep, and its part of `value`."""
+        for start in range(0, self.shape[1], self.sweep):
+            yield min(start, self.width - self.sweep), value[:, start : start + self.sweep]
 
     def read_per_row(self, ref: Any) -> Array:
         return _load(ref, self._layout(2).reduce(1))

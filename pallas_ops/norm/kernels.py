@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
+from pallas_ops.mosaic.rowwise import Block, BySweep, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small, vector_length
 from pallas_ops.runtime import Padding
 
@@ -26,13 +26,11 @@ def too_few_rows(x: Any, *others: Any, **options: Any) -> str | None:
     return "XLA is faster on so few rows" if x.shape[-1] < x.size <= 2**19 else None
 
 
-def _whole_rows(x: Array, row_sweeps: int = 1) -> Callable[[int], Tile]:
+def _whole_rows(x: Array) -> Callable[[int], Tile]:
     """At least two loads in flight for each thread. The order of a row's sum then depends on its
     width alone, so a row gives the same bits in a batch of any size."""
     width, vector = x.shape[-1], vector_length(x)
-    return lambda rows: Tile.fit(
-        rows, width, vector=vector, lanes=width // (2 * vector), row_sweeps=row_sweeps
-    )
+    return lambda rows: Tile.fit(rows, width, vector=vector, lanes=width // (2 * vector))
 
 
 def _unit_rms(block: Block, x: Array, eps: float) -> Array:
@@ -85,21 +83,17 @@ def layer_norm(
     out_dtype: DTypeLike,
     padding: Padding,
 ) -> tuple[Array, ...]:
-    # Loading the weights first saves 0.2 us of latency, and costs a quarter of the bandwidth: they
-    # take up registers while the reductions run.
-    loads_weights_first = is_small(x)
+    def body(block: Block, rows: Rows, weight: Columns, bias: Columns | None) -> Array | BySweep:
+        def affine(block: Block) -> Callable[[Array], Array]:
+            gain, shift = block.load(weight), None if bias is None else block.load(bias)
+            return lambda y: y * gain if shift is None else y * gain + shift
 
-    def body(block: Block, x: Rows, *weights: Columns | None) -> Array:
-        def load_weights() -> list[Array]:
-            return [block.load(view) for view in weights if view is not None]
-
-        values, loaded = block.load(x), load_weights() if loads_weights_first else None
+        # Loading the weights before the reductions saves 0.2 us of latency, but they then take up
+        # so many registers that a quarter of the bandwidth is lost.
+        values, loaded_first = block.load(rows), affine(block) if is_small(x) else None
         y = _unit_rms(block, values - block.tile.spread(block.tile.mean(values)), eps)
-        gain, *shift = loaded or load_weights()
-        return y * gain + shift[0] if shift else y * gain
+        return loaded_first(y) if loaded_first else BySweep(y, lambda part, y: affine(part)(y))
 
     inputs = [Rows(x), Columns(weight), Columns(bias)]
-    # Where registers allow, two rows to a thread share the barriers and the weights: 4% faster.
-    row_sweeps = 1 if is_small(x) or x.shape[-1] > 4096 else 2
-    job = RowMap(body, inputs, [Rows.like(x, out_dtype)], _whole_rows(x, row_sweeps))
+    job = RowMap(body, inputs, [Rows.like(x, out_dtype)], _whole_rows(x))
     return map_rows("layer_norm", padding, job)

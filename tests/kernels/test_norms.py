@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from tests.support import assert_same_bits, random
+from pallas_ops.norm import kernels
+from tests.support import assert_agree, assert_same_bits, random
 
 
 def test_spare_threads_add_nothing_to_a_reduction(implementation):
@@ -47,3 +48,13 @@ def test_a_row_has_the_same_bits_in_any_batch(width):
     x, weight = random(4099, width), random(width)
     whole, part = (po.rms_norm(rows, weight, implementation="pallas") for rows in (x, x[:1]))
     assert_same_bits(part, whole[:1])
+
+
+@pytest.mark.parametrize("width", [200, 2880])
+def test_layer_norm_as_it_runs_on_large_arrays(width, kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "is_small", lambda x: False)
+    arrays = random(11, width), random(width, seed=1), random(width, seed=2)
+    options = {"num_rows": 7, "out": random(11, width, seed=3)}
+    assert_agree(
+        *(po.layer_norm(*arrays, **options, implementation=name) for name in (kernel, "xla"))
+    )

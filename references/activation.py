@@ -1,18 +1,25 @@
 """Gated activations, and an activation after a bias."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from .quant import quantize_fp8
 
+
+def _gelu(x: Array) -> Array:
+    """With `erf`, which XLA runs twice as fast as the `erfc` in `jax.nn.gelu`."""
+    return x / 2 * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
@@ -34,7 +41,7 @@ def gelu_and_mul(
     approximate: bool = False,
     out_dtype: DTypeLike | None = None,
 ) -> Array:
-    y = _gated(partial(jax.nn.gelu, approximate=approximate), x, up)
+    y = _gated(partial(jax.nn.gelu, approximate=True) if approximate else _gelu, x, up)
     return y.astype(x.dtype if out_dtype is None else out_dtype)
 
 

@@ -1,7 +1,7 @@
 """Rotary position embedding from a table of cosines and sines."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .quant import saturating_cast
@@ -13,15 +13,18 @@ def rope_cache(max_positions: int, frequencies: ArrayLike, magnitude: float = 1.
 
 
 def _rotate(x: Array, positions: Array, cache: Array, interleaved: bool) -> Array:
-    """The heads of `x`, rotated and left in f32."""
-    half = cache.shape[-1] // 2
+    """The heads of `x`, rotated and left in f32. Of the equal forms, XLA runs this one fastest."""
     angles = jnp.take(cache, positions, axis=0, mode="clip").astype(jnp.float32)[..., None, :]
-    cos, sin = angles[..., :half], angles[..., half:]
-    rotary, rest = jnp.split(x.astype(jnp.float32), [2 * half], axis=-1)
-    pair_axis, pair_shape = (-1, (half, 2)) if interleaved else (-2, (2, half))
-    a, b = jnp.unstack(rotary.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)
-    rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis)
-    return jnp.concatenate([rotated.reshape(rotary.shape), rest], axis=-1)
+    rotary, rest = jnp.split(x.astype(jnp.float32), [cache.shape[-1]], axis=-1)
+    if interleaved:
+        cos, sin = (jnp.repeat(half, 2, axis=-1) for half in jnp.split(angles, 2, axis=-1))
+        is_first = lax.broadcasted_iota(jnp.int32, rotary.shape, rotary.ndim - 1) % 2 == 0
+        partner = jnp.where(is_first, -jnp.roll(rotary, -1, axis=-1), jnp.roll(rotary, 1, axis=-1))
+    else:
+        cos, sin = (jnp.concatenate([half] * 2, axis=-1) for half in jnp.split(angles, 2, axis=-1))
+        first, second = jnp.split(rotary, 2, axis=-1)
+        partner = jnp.concatenate([-second, first], axis=-1)
+    return jnp.concatenate([rotary * cos + partner * sin, rest], axis=-1)
 
 
 def apply_rope(
@@ -37,7 +40,9 @@ def _write(cache: Array, slots: Array, values: Array) -> Array:
     """`cache[..., slots[..., t], :, :] = values[..., t, :, :]`, for the slots in range."""
     *batch, _ = jnp.indices(slots.shape, sparse=True)
     stored = saturating_cast(values, cache.dtype)
-    return cache.at[*batch, slots].set(stored, mode="drop", wrap_negative_indices=False)
+    return cache.at[*batch, slots].set(
+        stored, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
 
 
 def apply_rope_and_cache(

@@ -24,7 +24,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_XLA = pytest.param("xla", marks=pytest.mark.reference)
+_REFERENCES = [
+    pytest.param("xla", marks=pytest.mark.reference),
+    pytest.param("xla", marks=pytest.mark.gpu, id="xla_on_gpu"),
+]
 _KERNELS = [
     pytest.param("interpret", marks=pytest.mark.interpret),
     pytest.param("pallas", marks=pytest.mark.gpu),
@@ -57,7 +60,7 @@ def kernel(request):
     return request.param
 
 
-@pytest.fixture(params=[_XLA, *_KERNELS])
+@pytest.fixture(params=[*_REFERENCES, *_KERNELS])
 def implementation(request):
     return request.param
 

@@ -136,8 +136,14 @@ class RowMap:
 
 
 def too_few_elements(count: int) -> str | None:
-    """`Kernel.loses` for an elementwise op that XLA also does in one launch."""
-    return "XLA is faster on under 100,000 results" if count < 100_000 else None
+    """`Kernel.loses` for an elementwise op that XLA also does in one launch.
+
+    XLA gives each result a thread until Hopper's 270,000 are in use, and only then vectorises. The
+    kernel is up to 1.5x ahead just below that point, and level for a while above it.
+    """
+    if count < 100_000:
+        return "XLA is faster on under 100,000 results"
+    return "XLA is as fast at this size" if 270_000 < count <= 2**19 else None
 
 
 def map_rows(name: str, padding: Padding, *maps: RowMap) -> tuple[Array, ...]:

@@ -45,6 +45,14 @@ def test_the_default_is_xla_where_that_is_faster():
     assert has_kernel(partial(norm, implementation="pallas"), few_rows, "cuda")
 
 
+@pytest.mark.parametrize(
+    ("rows", "name"), [(8, "xla"), (64, "pallas"), (112, "xla"), (256, "pallas")]
+)
+def test_the_default_for_an_activation_depends_on_its_size(rows, name):
+    [decision] = po.explain(po.bias_act, MANY_ROWS.update(shape=(rows, WIDTH)), platform="cuda")
+    assert (decision.implementation, decision.is_fallback) == (name, False)
+
+
 def test_a_fallback_warns_once_and_only_for_a_gpu():
     choice.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:

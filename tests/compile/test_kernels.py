@@ -3,7 +3,7 @@
 import jax
 import pytest
 from hypothesis import Phase, given, note, settings
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from tests.kernels import shapes
 from tests.support import each_case, each_op, instructions
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.compile
 
 
 def compiled(case, rows, devices, implementation="pallas"):
-    inputs = case.types(rows, SingleDeviceSharding(devices[0]))
+    inputs = case.types(rows, make_single_device_sharding(devices[0]))
     caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache") if name in inputs}
     function = case.function(implementation)
     return (
@@ -65,6 +65,6 @@ def test_blackwell_lowers(case, capability, gpus):
     device = gpus(*capability)[0]
     with jax.default_device(device):
         lowered = jax.jit(case.function(None)).lower(
-            case.types(16384, SingleDeviceSharding(device))
+            case.types(16384, make_single_device_sharding(device))
         )
     assert "mosaic_gpu" in lowered.as_text()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
@@ -34,7 +34,7 @@ def assert_local_kernel(function, *types):
 
 @each_op
 def test_nested_vmap_is_one_launch(case, h100s):
-    types = case.types(8, SingleDeviceSharding(h100s[0]))
+    types = case.types(8, make_single_device_sharding(h100s[0]))
     shared = {name: types.pop(name) for name in SHARED & types.keys()}
     rows = {name: t.update(shape=(3, 5, *t.shape)) for name, t in types.items()}
 
@@ -125,14 +125,14 @@ def test_a_sharded_width_is_gathered_for_the_kernel(axis_type, h100s):
 
 
 def test_grad_keeps_the_kernel_for_the_values(h100s):
-    x = jax.ShapeDtypeStruct((64, 512), jnp.float32, sharding=SingleDeviceSharding(h100s[0]))
+    x = jax.ShapeDtypeStruct((64, 512), jnp.float32, sharding=make_single_device_sharding(h100s[0]))
     loss = jax.value_and_grad(lambda x: po.silu_and_mul(x, implementation="pallas").sum())
     assert instructions(jax.jit(loss).lower(x).compile())["mosaic_gpu"] == 1
 
 
 def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
     case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
-    types = case.types(1, SingleDeviceSharding(h100s[0]))
+    types = case.types(1, make_single_device_sharding(h100s[0]))
     caches = {
         name: types.pop(name).update(shape=(4096, 16, 8, 128)) for name in ("k_cache", "v_cache")
     }
@@ -151,7 +151,7 @@ def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
 
 @each_op
 def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
-    types = case.types(64, SingleDeviceSharding(h100s[0]))
+    types = case.types(64, make_single_device_sharding(h100s[0]))
     stacked = {name: t.update(shape=(3, *t.shape)) for name, t in types.items()}
     text = (
         jax.jit(lambda xs: jax.lax.map(case.function("pallas"), xs))
@@ -168,7 +168,7 @@ def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
 @each_op
 def test_x64_mode(case, h100s):
     with jax.enable_x64(True):
-        types = case.types(8, SingleDeviceSharding(h100s[0]))
+        types = case.types(8, make_single_device_sharding(h100s[0]))
         function = case.function("pallas")
         program = (
             jax.jit(lambda inputs: function(inputs | {"num_rows": jnp.int64(5)}))

@@ -47,6 +47,12 @@ class Scales(View):
         return self.data.at[matrix, column, pl.ds(row, block.tile.rows)]
 
 
+def scales_shape(codes: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
+    """The shape of the scales for codes of the given shape."""
+    blocks = codes[-1] // FP8_BLOCK
+    return (*codes[:-2], blocks, codes[-2]) if is_transposed else (*codes[:-1], blocks)
+
+
 def needs_fp8(*arrays: Any, **options: Any) -> str | None:
     return gpu.needs(gpu.ADA, "converting FP8")
 
@@ -60,8 +66,9 @@ def quantizing(
     body: Callable[..., Array], inputs: Sequence[Rows], *, width: int, transpose_scales: bool
 ) -> RowMap:
     """The map from `inputs` to the codes and the scales of `body`'s result."""
-    x, blocks = inputs[0].data, width // FP8_BLOCK
-    shape = (*x.shape[:-2], blocks, x.shape[-2]) if transpose_scales else (*x.shape[:-1], blocks)
+    x = inputs[0].data
+    codes = Rows.like(x, jnp.float8_e4m3fn, width=width)
+    shape = scales_shape(codes.data.shape, transpose_scales)
     scales = Scales(jax.ShapeDtypeStruct(shape, jnp.float32), transpose_scales)
 
     def quantize(block: Block, *views: View) -> tuple[Array, Array]:
@@ -70,5 +77,4 @@ def quantizing(
         # No clamp: the largest product is 448 to within an f32 rounding, and so rounds to it.
         return y * block.tile.spread(1 / scale), scale
 
-    codes = Rows.like(x, jnp.float8_e4m3fn, width=width)
     return RowMap(quantize, inputs, [codes, scales], block_tile(x), scales.run)

@@ -138,8 +138,8 @@ class RowMap:
 def too_few_elements(count: int) -> str | None:
     """`Kernel.loses` for an elementwise op that XLA also does in one launch.
 
-    XLA gives each result a thread until Hopper's 270,000 are in use, and only then vectorises. The
-    kernel is up to 1.5x ahead just below that point, and level for a while above it.
+    The bounds are from timings on an H200. Between them the kernel is up to 1.5x ahead, until XLA
+    catches up somewhere past 2**18 results: about as many as the card has threads.
     """
     if count < 100_000:
         return "XLA is faster on under 100,000 results"
@@ -253,9 +253,8 @@ def _run_block(
 
 def _padded(block: Block, real: Array, value: Array, dtype: Any, fill: View | None) -> Array:
     """`value` in its first `real` rows, and the padding in the others."""
-    if (
-        dtype.itemsize == 1
-    ):  # Mosaic GPU cannot select between 8-bit floats. f32 holds them exactly.
+    # Mosaic GPU cannot select between 8-bit floats. f32 holds them exactly.
+    if dtype.itemsize == 1:
         dtype = jnp.float32
     row = block.tile.row_index()
     is_real = (row if value.ndim == 1 else block.tile.spread(row)) < real

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic.fp8 import needs_fp8
+from pallas_ops.mosaic.fp8 import needs_fp8, scales_shape
 from pallas_ops.mosaic.rowwise import too_few_elements
 from pallas_ops.quant import fp8
 from pallas_ops.references import quant as references
@@ -98,8 +98,7 @@ def dequantize_fp8(
     transpose_scales = check.flag("transpose_scales", transpose_scales)
     q = check.floats("q", q, min_rank=2 if transpose_scales else 1, dtypes=[jnp.float8_e4m3fn])
     _check_blocks(check, "q", q)
-    blocks = q.shape[-1] // FP8_BLOCK
-    shape = (*q.shape[:-2], blocks, q.shape[-2]) if transpose_scales else (*q.shape[:-1], blocks)
+    shape = scales_shape(q.shape, transpose_scales)
     return dispatch(
         _DEQUANTIZE_FP8,
         q,

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import Phase, given, note, settings
 from jax.sharding import make_single_device_sharding
 
+from benchmarks.timing import Repeatable
 from tests.kernels import shapes
 from tests.support import each_case, each_op, instructions
 
@@ -12,14 +13,9 @@ pytestmark = pytest.mark.compile
 
 
 def compiled(case, rows, devices, implementation="pallas"):
-    inputs = case.types(rows, make_single_device_sharding(devices[0]))
-    caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache") if name in inputs}
-    function = case.function(implementation)
-    return (
-        jax.jit(lambda caches, rest: function(caches | rest), donate_argnums=0)
-        .lower(caches, inputs)
-        .compile()
-    )
+    """As the benchmarks compile it, with any KV caches donated."""
+    types = case.types(rows, make_single_device_sharding(devices[0]))
+    return Repeatable(case.function(implementation), types).compiled
 
 
 @each_case

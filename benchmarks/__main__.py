@@ -9,37 +9,44 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks import report
-from benchmarks.run import run
-from benchmarks.workloads import WORKLOADS
+from benchmarks import page
+from benchmarks.rowwise.report import plot
+from benchmarks.suites import SUITES, recorded, updated_page
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(dest="command", required=True)
-    measure = commands.add_parser("run", help="time the ops on this GPU, and write the results")
-    ops = sorted({workload.case.op.__name__ for workload in WORKLOADS})
-    measure.add_argument("--ops", nargs="+", choices=ops, default=ops, metavar="OP")
+    measure = commands.add_parser("run", help="time a suite on this GPU, and write the results")
+    measure.add_argument("suite", choices=SUITES)
+    measure.add_argument("--ops", nargs="+", metavar="OP", help="default: all of the suite's")
     measure.add_argument("--out", type=Path, required=True, help="a JSON file")
     show = commands.add_parser("report", help="print the tables for a file of results")
-    show.add_argument("results", type=Path, nargs="?", default=report.RESULTS)
-    commands.add_parser(
-        "docs", help=f"regenerate the tables and the plot from {report.RESULTS.name}"
-    )
+    show.add_argument("suite", choices=SUITES)
+    show.add_argument("results", type=Path, nargs="?", help="default: the recorded ones")
+    commands.add_parser("docs", help="regenerate the tables and the plot from the recorded results")
     options = parser.parse_args()
 
-    if options.command == "run":
-        if jax.default_backend() != "gpu":
-            parser.error("JAX sees no GPU")
-        with options.out.open("a"):  # A path that cannot be written fails now, not after the run.
-            pass
-        results = run([w for w in WORKLOADS if w.case.op.__name__ in options.ops])
-        options.out.write_text(report.to_json(results))
-        print(report.tables(results))
-    elif options.command == "report":
-        print(report.tables(json.loads(options.results.read_text())))
-    else:
-        report.update_docs()
+    if options.command == "docs":
+        page.PAGE.write_text(updated_page())
+        plot(recorded("rowwise"))
+        return
+    suite = SUITES[options.suite]
+    if options.command == "report":
+        file = options.results or page.results_file(options.suite)
+        print(suite.tables(json.loads(file.read_text())))
+        return
+
+    known = sorted({workload.case.op.__name__ for workload in suite.workloads})
+    if unknown := set(options.ops or ()) - set(known):
+        parser.error(f"unknown op {min(unknown)!r}; choose from {', '.join(known)}")
+    if jax.default_backend() != "gpu":
+        parser.error("JAX sees no GPU")
+    with options.out.open("a"):  # A path that cannot be written fails now, not after the run.
+        pass
+    results = suite.run([w for w in suite.workloads if w.case.op.__name__ in (options.ops or known)])
+    options.out.write_text(page.to_json(results))
+    print(suite.tables(results))
 
 
 if __name__ == "__main__":

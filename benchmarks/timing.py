@@ -1,4 +1,4 @@
-"""The two clocks: kernel time with a cold L2 for large calls, and a device loop for small ones."""
+"""The clocks: kernel time with a cold L2, and a device loop for small calls."""
 
 import statistics
 import time
@@ -14,13 +14,13 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic.gpu import profiler
 
-from benchmarks.workloads import KV_CACHES
 from pallas_ops.check.case import Inputs
 
 COPIES = 3
 _REPEATS = 15
 _CALLS_IN_LOOP_BODY = 32
 _LOOP_STEPS = 64
+_FLUSH_BYTES = 2**28
 
 
 class _AlreadyCompiled:
@@ -60,6 +60,23 @@ def kernel_time(calls: Sequence[Callable[[], Any]]) -> float:
     return 1e3 * statistics.median(sum(times[i : i + each]) for i in range(0, len(times), each))
 
 
+def flushed_kernel_time(call: Callable[[], Any]) -> tuple[float, int]:
+    """The median microseconds that `call` spends in kernels, and how many those are.
+
+    It is for inputs so small that copies would share L2: a large array is read before each call.
+    """
+    flush = partial(jax.jit(jnp.sum), jnp.ones(_FLUSH_BYTES // 4, jnp.float32))
+
+    def run() -> None:
+        for _ in range(_REPEATS):
+            jax.block_until_ready(flush())
+            jax.block_until_ready(call())
+
+    times = np.reshape([milliseconds for _, milliseconds in _trace_kernels(run)], (_REPEATS, -1))
+    own = times[:, len(_trace_kernels(flush)) :]
+    return 1e3 * float(np.median(own.sum(1))), own.shape[1]
+
+
 def copy_time(bytes_moved: int) -> float:
     """The microseconds of a copy that reads half of `bytes_moved` and writes the other half."""
     words = np.resize(
@@ -69,34 +86,37 @@ def copy_time(bytes_moved: int) -> float:
     return kernel_time([partial(copy, jax.device_put(words)) for _ in range(COPIES)])
 
 
-def _with_new_caches(inputs: Inputs, results: Any) -> Inputs:
-    return (
-        inputs | dict(zip(KV_CACHES, results[2:], strict=True)) if "k_cache" in inputs else inputs
-    )
+def _split_results(results: Any, in_place: Sequence[str]) -> tuple[list[Any], Inputs]:
+    """The new arrays among `results`, and by name those that replace an argument."""
+    leaves = jax.tree.leaves(results)
+    count = len(leaves) - len(in_place)
+    return leaves[:count], dict(zip(in_place, leaves[count:], strict=True))
 
 
 class Repeatable:
-    """One compiled call that can be made again and again, with any KV caches donated."""
+    """One compiled call that can be made again and again, with the arguments `in_place` donated."""
 
-    def __init__(self, function: Callable[[Inputs], Any], types: Inputs) -> None:
-        joined = jax.jit(lambda caches, others: function(caches | others), donate_argnums=0)
+    def __init__(
+        self, function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
+    ) -> None:
+        self._in_place = in_place
+        joined = jax.jit(lambda donated, others: function(donated | others), donate_argnums=0)
         self.compiled = joined.lower(*self._split(types)).compile()
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        caches, others = self._split(inputs)
-        state = others | jax.tree.map(jnp.copy, caches)
+        donated, others = self._split(inputs)
+        donated = jax.tree.map(jnp.copy, donated)
 
         def call() -> Any:
-            results = self.compiled(*self._split(state))
-            state.update(_with_new_caches(state, results))
+            results = self.compiled(donated, others)
+            donated.update(_split_results(results, self._in_place)[1])
             return results
 
         return call
 
-    @staticmethod
-    def _split(inputs: Inputs) -> tuple[Inputs, Inputs]:
-        caches = {name: x for name, x in inputs.items() if name in KV_CACHES}
-        return caches, {name: x for name, x in inputs.items() if name not in caches}
+    def _split(self, inputs: Inputs) -> tuple[Inputs, Inputs]:
+        donated = {name: inputs[name] for name in self._in_place}
+        return donated, {name: x for name, x in inputs.items() if name not in donated}
 
 
 class DeviceLoop:
@@ -106,14 +126,17 @@ class DeviceLoop:
     neither merge calls, overlap them, nor hoist them out of the loop. The inputs stay in L2.
     """
 
-    def __init__(self, function: Callable[[Inputs], Any], types: Inputs) -> None:
+    def __init__(
+        self, function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
+    ) -> None:
         def step(_: Any, state: Any) -> Any:
-            inputs, results = state[0], [None]
+            inputs = state[0]
+            results: list[Any] = [None]
             for _ in range(_CALLS_IN_LOOP_BODY):
                 inputs, results[-1] = lax.optimization_barrier((inputs, results[-1]))
-                result = function(inputs)
-                inputs = _with_new_caches(inputs, result)
-                results.append(result[:2] if "k_cache" in inputs else result)
+                new, replaced = _split_results(function(inputs), in_place)
+                inputs = inputs | replaced
+                results.append(new)
             return inputs, results[1:]
 
         def loop(state: Any) -> Any:

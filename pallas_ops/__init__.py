@@ -6,11 +6,19 @@ from pallas_ops.quant.api import dequantize_fp8, quantize_fp8
 from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
+from pallas_ops.sampling.api import (
+    Verified,
+    sample,
+    sampling_probs,
+    verify_chain_greedy,
+    verify_chain_sampling,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "Verified",
     "add_rms_norm",
     "apply_rope",
     "apply_rope_and_cache",
@@ -24,6 +32,10 @@ __all__ = [
     "quantize_fp8",
     "rms_norm",
     "rope_cache",
+    "sample",
+    "sampling_probs",
     "silu_and_mul",
     "silu_and_mul_fp8",
+    "verify_chain_greedy",
+    "verify_chain_sampling",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ class Random:
     shape: tuple[int, ...]
     dtype: DTypeLike
     sample: Callable[[np.random.Generator, int], np.ndarray]
+    is_updated: bool = False
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         values = self.sample(rng, min(math.prod(self.shape), _PERIOD))
@@ -46,19 +47,39 @@ def most_of(rows: int) -> Random:
     return Random((), jnp.int32, lambda rng, size: np.array(rows * 2 // 3))
 
 
+def updated(array: Random) -> Random:
+    """An argument that the op updates in place. These come back, in order, as its last results."""
+    return replace(array, is_updated=True)
+
+
 Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`arguments(rows)` gives the keyword arguments of `op`, with a `Random` for each array."""
+    """`arguments(rows)` gives the keyword arguments of `op`, with a `Random` for each array.
+
+    Attributes:
+      kernel: The kind of kernel that the op has.
+      has_ties: Whether rounding can tip a whole row, as it does a draw that lies on a boundary.
+    """
 
     op: Callable[..., Any]
     label: str
     arguments: Callable[[int], dict[str, Any]]
+    kernel: str = "pallas"
+    has_ties: bool = False
 
     def __str__(self) -> str:
-        return f"{self.op.__name__} {self.label}"
+        return f"{self.op.__name__} {self.label}".strip()
+
+    @property
+    def in_place(self) -> list[str]:
+        return [name for name, x in self._arrays(1).items() if getattr(x, "is_updated", False)]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: x for name, x in self.arguments(1).items() if not _is_random(x)}
 
     def types(self, rows: int, sharding: Any = None) -> Inputs:
         return jax.tree.map(
@@ -71,8 +92,7 @@ class Case:
 
     def function(self, implementation: str | None) -> Callable[[Inputs], Any]:
         """The op as a function of what `draw` returns."""
-        options = {name: x for name, x in self.arguments(1).items() if not _is_random(x)}
-        return lambda inputs: self.op(**inputs, **options, implementation=implementation)
+        return lambda inputs: self.op(**inputs, **self.options, implementation=implementation)
 
     def _arrays(self, rows: int) -> Inputs:
         return {name: x for name, x in self.arguments(rows).items() if _is_random(x)}

@@ -6,24 +6,24 @@ import jax
 
 import pallas_ops as po
 from pallas_ops.check.case import Case
-from pallas_ops.check.compare import error
+from pallas_ops.check.compare import error, error_but_for_ties
 
-# Both are odd, so that the last tile is ragged. The interpreter takes milliseconds a block.
-ROWS = {"pallas": 133, "interpret": 5}
+# All are odd, so that the last tile is ragged. The interpreter takes milliseconds a block.
+ROWS = {"pallas": 133, "cuda": 133, "interpret": 5}
 
 
 def kernel_error(case: Case, implementation: str, rows: int) -> float:
     """How far the kernel is from the reference, as a fraction of the tolerance."""
     inputs = case.draw(rows)
     got, want = (jax.jit(case.function(name))(inputs) for name in (implementation, "xla"))
-    return error(got, want)
+    return (error_but_for_ties if case.has_ties else error)(got, want)
 
 
 def check(cases: Sequence[Case]) -> bool:
     """Prints a row for each case as it finishes, and returns whether none failed."""
     device = jax.devices()[0]
-    implementation = "pallas" if device.platform == "gpu" else "interpret"
-    how = "compiled" if implementation == "pallas" else "interpreted, since JAX sees no GPU"
+    has_gpu = device.platform == "gpu"
+    how = "compiled" if has_gpu else "interpreted, since JAX sees no GPU"
     print(
         f"pallas-ops {po.__version__}, JAX {jax.__version__}, {device.device_kind}: kernels {how}\n"
     )
@@ -32,7 +32,7 @@ def check(cases: Sequence[Case]) -> bool:
     print(line("case", "error / tolerance", "result"))
     verdicts = []
     for case in cases:
-        measured, verdict = _run(case, implementation)
+        measured, verdict = _run(case, case.kernel if has_gpu else "interpret")
         print(line(str(case), measured, verdict), flush=True)
         verdicts.append(verdict.partition(":")[0])
     passed, skipped = verdicts.count("ok"), verdicts.count("skipped")
@@ -42,6 +42,8 @@ def check(cases: Sequence[Case]) -> bool:
 
 
 def _run(case: Case, implementation: str) -> tuple[str, str]:
+    if implementation == "interpret" and case.kernel != "pallas":
+        return "", f"skipped: a {case.kernel} kernel needs a GPU"
     rows = ROWS[implementation]
     try:
         [decision] = po.explain(case.function(None), case.types(rows))

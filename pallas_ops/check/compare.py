@@ -9,6 +9,7 @@ import numpy as np
 _F32_TOLERANCE = 1e-5
 _FLIP_RATE = {1: 0.001, 2: 0.01}  # By item size: the share of values that may round the other way.
 _FLIP_ALLOWANCE = 16  # Ties come in bursts, which a small array cannot average out.
+_ROWS_PER_TIE = 128
 
 
 def error(got: Any, want: Any) -> float:
@@ -16,16 +17,24 @@ def error(got: Any, want: Any) -> float:
 
     An f32 value may be off by 1e-5 of itself plus 1e-5 of the array's mean magnitude. A narrower
     one may also be one step away, as when it lay near a tie, but only a few in an array may be.
-    NaNs and infinities must match, as must shapes and dtypes.
+    Integers, NaNs and infinities must match, as must shapes and dtypes.
     """
     pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
     return max(_array_error(np.asarray(a), np.asarray(b)) for a, b in pairs)
+
+
+def error_but_for_ties(got: Any, want: Any) -> float:
+    """`error` between two arrays, row by row, without the worst row of every 128."""
+    errors = sorted(map(error, np.asarray(got), np.asarray(want)))
+    return errors[-1 - len(errors) // _ROWS_PER_TIE] if got.shape == want.shape else np.inf
 
 
 def _array_error(got: np.ndarray, want: np.ndarray) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return np.inf
     dtype = want.dtype
+    if jnp.issubdtype(dtype, jnp.integer):
+        return 0.0 if np.array_equal(got, want) else np.inf
     got, want = got.astype(np.float32), want.astype(np.float32)
     finite = np.isfinite(want) & np.isfinite(got)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):

@@ -46,14 +46,6 @@ def rope_cache(
     return references.rope_cache(max_positions, *frequencies(rotary_dim, float(theta), scaling))
 
 
-def _per_token(check: Check, name: str, value: ArrayLike, tokens: tuple[int, ...]) -> Array:
-    x = check.integers(name, value)
-    sizes = zip(reversed(x.shape), reversed(tokens), strict=False)
-    fits = x.ndim <= len(tokens) and all(size in (1, wanted) for size, wanted in sizes)
-    check.that(fits, name, f"broadcast to the token axes {tokens}", f"shape {x.shape}")
-    return jnp.broadcast_to(x, tokens)
-
-
 def _rope_arguments(
     check: Check, q: ArrayLike, k: ArrayLike, positions: ArrayLike, cache: ArrayLike
 ) -> tuple[Array, Array, Array, Array]:
@@ -65,7 +57,8 @@ def _rope_arguments(
     fits = cache.ndim == 2 and cache.size > 0 and cache.shape[1] % 2 == 0 and cache.shape[1] <= dim
     needs = f"be [max_positions, rotary_dim], with rotary_dim even and at most the head size {dim}"
     check.that(fits, "cache", needs, f"shape {cache.shape}")
-    return q, k, _per_token(check, "positions", positions, tokens), cache
+    positions = check.integers("positions", positions)
+    return q, k, check.broadcast("positions", positions, "token", tokens), cache
 
 
 _APPLY_ROPE = Op(

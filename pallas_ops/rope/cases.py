@@ -13,6 +13,7 @@ from pallas_ops.check.case import (
     integers,
     most_of,
     normal,
+    updated,
 )
 from pallas_ops.rope.api import apply_rope, apply_rope_and_cache
 
@@ -48,8 +49,8 @@ def cached(
     pages, value_dim = tokens // _PAGE + 1, value_dim or dim
     return {
         "v": normal(tokens, heads[1], value_dim, dtype=dtype),
-        "k_cache": normal(pages, _PAGE, heads[1], dim, dtype=stored or dtype),
-        "v_cache": normal(pages, _PAGE, heads[1], value_dim, dtype=stored or dtype),
+        "k_cache": updated(normal(pages, _PAGE, heads[1], dim, dtype=stored or dtype)),
+        "v_cache": updated(normal(pages, _PAGE, heads[1], value_dim, dtype=stored or dtype)),
         "slots": distinct(tokens, low=-1, high=pages * _PAGE + 1),
     } | rope(tokens, heads, dim, dtype, **more)
 

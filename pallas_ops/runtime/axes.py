@@ -4,8 +4,10 @@
 - An upper-case letter is another independent axis, such as heads. It may be sharded.
 - A lower-case letter is an axis that a kernel needs whole.
 - `t` or `T`, after `...`, is the last row axis, for ops that have to name it.
+- `...?` is one value for each row, or a scalar that stands for all of them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,21 +29,27 @@ class Axes:
     """The axes that `num_rows` counts over. They lead the first array."""
     batchable: tuple[bool, ...]
     """For each array, whether it has `...`."""
+    scalars: tuple[bool, ...]
+    """For each array, whether it is a scalar given for `...?`."""
 
     @classmethod
-    def parse(cls, signature: str, first_rank: int) -> Self:
-        """`first_rank`, the rank of the first array, says how many axes `...` stands for."""
+    def parse(cls, signature: str, ranks: Sequence[int]) -> Self:
+        """The rank of the first array says how many axes `...` stands for."""
         arrays, results = (side.split(",") for side in signature.replace(" ", "").split("->"))
-        batch = tuple(map(str, range(first_rank - len(arrays[0].removeprefix("...")))))
+        batch = tuple(map(str, range(ranks[0] - len(arrays[0].removeprefix("...")))))
+        scalars = [term == "...?" and rank == 0 for term, rank in zip(arrays, ranks, strict=True)]
 
-        def labels(term: str) -> Labels:
-            return (*batch, *term[3:]) if term.startswith("...") else tuple(term)
+        def labels(term: str, is_scalar: bool = False) -> Labels:
+            if is_scalar:
+                return ()
+            return (*batch, *term[3:].rstrip("?")) if term.startswith("...") else tuple(term)
 
         return cls(
-            arrays=tuple(map(labels, arrays)),
+            arrays=tuple(map(labels, arrays, scalars)),
             results=tuple(map(labels, results)),
             rows=tuple(label for label in labels(arrays[0]) if label in (*batch, "t", "T")),
             batchable=tuple(term.startswith("...") for term in arrays),
+            scalars=tuple(scalars),
         )
 
     def has_rows(self, labels: Labels) -> bool:

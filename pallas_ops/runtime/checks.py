@@ -39,12 +39,11 @@ class Check:
     ) -> Array:
         x = self._array(name, value)
         self.dtype(name, x.dtype, dtypes)
-        if shape is not None:
-            self.that(x.shape == tuple(shape), name, f"have shape {tuple(shape)}", x.shape)
+        self._shape(name, x, shape)
         self.that(x.ndim >= min_rank, name, f"have at least {min_rank} axes", f"shape {x.shape}")
         return x
 
-    def integers(self, name: str, value: Any) -> Array:
+    def integers(self, name: str, value: Any, *, shape: Sequence[int] | None = None) -> Array:
         """As int32. Wider values saturate, so that one out of range stays out of range."""
         if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8:
             value = value.clip(max(_INT32.min, np.iinfo(value.dtype).min), _INT32.max)
@@ -53,7 +52,46 @@ class Check:
             raise TypeError(f"{self.op}: {name} must hold integers, got {x.dtype}")
         if x.dtype.itemsize == 8:
             x = x.clip(max(_INT32.min, jnp.iinfo(x.dtype).min), _INT32.max)
+        self._shape(name, x, shape)
         return x.astype(jnp.int32)
+
+    def per_row(
+        self,
+        name: str,
+        value: Any,
+        rows: tuple[int, ...],
+        dtype: DTypeLike,
+        *,
+        at_least: float,
+        at_most: float,
+    ) -> Array:
+        """As a scalar, or with the shape `rows`. Only values held on the host can be checked."""
+        x = self.integers(name, value) if dtype == jnp.int32 else self._array(name, value)
+        if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+            raise TypeError(f"{self.op}: {name} must hold real numbers, got {x.dtype}")
+        if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+            values = np.asarray(value, np.float64)
+            is_in_range = bool(((values >= at_least) & (values <= at_most)).all())
+            self.that(is_in_range, name, f"be from {at_least} to {at_most}", value)
+        return self.broadcast(name, x.astype(dtype), "row", rows if x.ndim else ())
+
+    def broadcast(self, name: str, x: Array, kind: str, shape: tuple[int, ...]) -> Array:
+        sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+        fits = x.ndim <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
+        self.that(fits, name, f"broadcast to the {kind} axes {shape}", f"shape {x.shape}")
+        return jnp.broadcast_to(x, shape)
+
+    def key(self, name: str, value: Any) -> Array:
+        """One typed PRNG key, from one of either kind."""
+        key = self._array(name, value)
+        try:
+            if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+                key = jax.random.wrap_key_data(key)
+        except TypeError:
+            got = jax.typeof(key).str_short()
+            raise TypeError(f"{self.op}: {name} must be a PRNG key, got {got}") from None
+        self.that(key.ndim == 0, name, "be a single key (vmap over several)", f"shape {key.shape}")
+        return key
 
     def counts(self, name: str, counts: Array, rows: tuple[int, ...]) -> None:
         needs = f"be a scalar or have the shape of the first few row axes of {rows}"
@@ -69,7 +107,9 @@ class Check:
             f"{self.op}: {name} must be {names}, got {getattr(value, '__name__', value)}"
         )
 
-    def number(self, name: str, value: Any, *, at_least: float = -math.inf) -> float:
+    def number(
+        self, name: str, value: Any, *, at_least: float = -math.inf, at_most: float = math.inf
+    ) -> float:
         is_concrete = isinstance(value, np.ndarray | Array) and not isinstance(
             value, jax.core.Tracer
         )
@@ -77,13 +117,18 @@ class Check:
             raise TypeError(f"{self.op}: {name} must be a static number, got {value!r}")
         self.that(math.isfinite(value), name, "be finite", value)
         self.that(value >= at_least, name, f"be at least {at_least}", value)
+        self.that(value <= at_most, name, f"be at most {at_most}", value)
         return float(value)
 
+    def integer(self, name: str, value: Any) -> int:
+        integer = self._static_integer(name, value)
+        self.that(_INT32.min <= integer <= _INT32.max, name, "fit in int32", value)
+        return integer
+
     def size(self, name: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{self.op}: {name} must be a static integer, got {value!r}")
-        self.that(int(value) > 0, name, "be positive", value)
-        return int(value)
+        size = self._static_integer(name, value)
+        self.that(size > 0, name, "be positive", value)
+        return size
 
     def flag(self, name: str, value: Any) -> bool:
         if not isinstance(value, bool | np.bool_):
@@ -110,6 +155,15 @@ class Check:
         for x, result in zip(out, results, strict=False):
             if x is not None:
                 self.floats("out", x, shape=result.shape, dtypes=[result.dtype])
+
+    def _static_integer(self, name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{self.op}: {name} must be a static integer, got {value!r}")
+        return int(value)
+
+    def _shape(self, name: str, x: Array, shape: Sequence[int] | None) -> None:
+        if shape is not None:
+            self.that(x.shape == tuple(shape), name, f"have shape {tuple(shape)}", x.shape)
 
     def _array(self, name: str, value: Any) -> Array:
         try:

@@ -14,6 +14,7 @@ from pallas_ops.runtime import gpu
 from pallas_ops.runtime.op import Call, Kernel, Op
 
 Implementation = Literal["pallas", "cuda", "triton", "xla", "interpret"]
+Stage = Literal["trace", "compile", "export"]
 
 _default = jax.make_user_context(None)
 
@@ -53,7 +54,7 @@ def requested(op: Op, name: str | None) -> str | None:
     return name
 
 
-def choose(call: Call, types: Sequence[Any], platform: str) -> Choice:
+def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage = "trace") -> Choice:
     """The implementation of `call` on `platform`. Raises if it asks for one that cannot run."""
     name, arrays = call.implementation, call.operands(types).arrays
     if name == "xla":
@@ -75,12 +76,13 @@ def choose(call: Call, types: Sequence[Any], platform: str) -> Choice:
     for kernel in _kernels(call.op, name):
         if refusal := _refusal_of_any_kernel(types) or call.apply(kernel.refuses, arrays):
             refusals.append(refusal)
-        elif name is not None:
-            return Choice(name, kernel, "requested")
-        elif loss := call.apply(kernel.loses, arrays):
+        elif name is None and (loss := call.apply(kernel.loses, arrays)):
             losses.append(loss)
+        elif failure := _failure_to_load(kernel, stage):
+            refusals.append(failure)
         else:
-            return Choice(kernel.kind, kernel, "the fastest that fits")
+            reason = "the fastest that fits" if name is None else "requested"
+            return Choice(name or kernel.kind, kernel, reason)
     if name is not None:
         raise _cannot_run(call, "; ".join(refusals))
     if losses:
@@ -109,6 +111,14 @@ def _refusal_of_any_kernel(types: Sequence[Any]) -> str | None:
     if any(t.ndim and max(math.prod(t.shape[:-1]), t.shape[-1]) >= 2**31 for t in types):
         return "an array has 2**31 or more rows or columns"
     return gpu.needs(gpu.AMPERE, "every kernel")
+
+
+def _failure_to_load(kernel: Kernel, stage: Stage) -> str | None:
+    if kernel.load is None or stage == "trace":
+        return None
+    if stage == "export":
+        return f"an exported program cannot hold a {kernel.kind} kernel"
+    return kernel.load()
 
 
 def _cannot_run(call: Call, reason: str) -> ValueError:

@@ -50,6 +50,10 @@ def free_explicit_axes(mesh: Any) -> set[str]:
     return set(mesh.explicit_axes) - set(core.get_axis_env().explicit_mesh_axis_names)
 
 
+def is_exporting(lowering_context: Any) -> bool:
+    return lowering_context.module_context.lowering_parameters.for_export
+
+
 def needs_devices_to_lower(primitive: Primitive) -> None:
     """Lets the lowering rule of `primitive` use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)

@@ -25,12 +25,15 @@ class Kernel:
       refuses: Why the kernel cannot take a call. The answer must not depend on the length of an
         independent axis, since sharding shortens those after the choice is made.
       loses: Why XLA is faster on a call. Only the default choice heeds it.
+      load: For a kernel that is compiled outside JAX. It is called when a program is lowered, and
+        returns why it failed, or None. Such a kernel cannot travel in an exported program.
     """
 
     kind: Literal["pallas", "cuda", "triton"]
     run: Callable[..., Any]
     refuses: Objection = _no_objection
     loses: Objection = _no_objection
+    load: Callable[[], str | None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +88,8 @@ class Call:
 
     def axes(self, flat: Sequence[Any]) -> Axes:
         arrays, axes = self.operands(flat).arrays, self.op.axes
-        return Axes.parse(self.apply(axes, arrays) if callable(axes) else axes, arrays[0].ndim)
+        ranks = [0 if x is None else x.ndim for x in arrays]
+        return Axes.parse(self.apply(axes, arrays) if callable(axes) else axes, ranks)
 
     def labels(self, flat: Sequence[Any]) -> list[Labels]:
         """The axis labels of each flat operand."""

@@ -111,11 +111,24 @@ def _vmap(
     def leading(i: int) -> Array:
         return batching.bdim_at_front(flat[i], dims[i], axis.size, axis.explicit_mesh_axis)
 
-    arrays = call.operands(range(len(flat))).arrays
-    batchable = call.axes(flat).batchable
-    shared = {i for i, has_rows in zip(arrays, batchable, strict=True) if not has_rows} - {None}
-    if all(dims[i] is None for i in shared):
-        results = _bind(call, *(x if i in shared else leading(i) for i, x in enumerate(flat)))
+    items = [
+        jax.ShapeDtypeStruct([size for i, size in enumerate(x.shape) if i != dim], x.dtype)
+        for x, dim in zip(flat, dims, strict=True)
+    ]
+    arrays, axes = call.operands(range(len(flat))).arrays, call.axes(items)
+    shared = {i for i, has_rows in zip(arrays, axes.batchable, strict=True) if not has_rows}
+    scalars = {i for i, is_scalar in zip(arrays, axes.scalars, strict=True) if is_scalar}
+
+    def folded(i: int) -> Array:
+        if i in shared or (i in scalars and dims[i] is None):
+            return flat[i]
+        if i in scalars:
+            rows = (axis.size, *items[0].shape[: len(axes.rows)])
+            return lax.broadcast_in_dim(leading(i), rows, [0])
+        return leading(i)
+
+    if all(dims[i] is None for i in shared - {None}):
+        results = _bind(call, *map(folded, range(len(flat))))
     else:
         mapped = {i: leading(i) for i, dim in enumerate(dims) if dim is not None}
         results = lax.map(
@@ -138,7 +151,8 @@ def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
     types: Sequence[Any] = ctx.avals_in
-    chosen = choice.choose(call, types, platform)
+    stage: choice.Stage = "export" if compat.is_exporting(ctx) else "compile"
+    chosen = choice.choose(call, types, platform, stage)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
     if chosen.kernel is None:

@@ -1,7 +1,5 @@
 """One run on the GPU: every workload, checked and then timed, as a JSON-ready record."""
 
-import datetime
-import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import pallas_ops as po
-from benchmarks import timing
-from benchmarks.workloads import LARGE_ROWS, SMALL_ROWS, Workload
+from benchmarks import page, timing
+from benchmarks.rowwise.workloads import LARGE_ROWS, SMALL_ROWS, Workload
 
 _OURS = {"pallas-ops": None, "XLA": "xla"}
 _CEILING_BYTES = 2**31
@@ -22,13 +20,7 @@ _PEER_TOLERANCE = 0.01  # Peers round to bf16 along the way, and Liger's GELU is
 def run(workloads: Sequence[Workload]) -> dict[str, Any]:
     small = _small(workloads)  # First, since it must be timed before the profiler is attached.
     large = [_large(workload) for workload in workloads]
-    packages = ["jax", "torch", "liger_kernel"]
-    return {
-        "device": jax.devices()[0].device_kind,
-        "date": datetime.date.today().isoformat(),
-        "versions": {
-            p: importlib.metadata.version(p) for p in packages if importlib.util.find_spec(p)
-        },
+    return page.conditions("torch", "liger_kernel") | {
         "copy_gb_per_s": round(_CEILING_BYTES / timing.copy_time(_CEILING_BYTES) / 1e3),
         "large": large,
         "small": small,
@@ -40,7 +32,7 @@ def _small(workloads: Sequence[Workload]) -> list[dict[str, Any]]:
 
     def compile_loops(job: tuple[Workload, int]) -> dict[str, timing.DeviceLoop]:
         case, rows = job[0].case, job[1]
-        return {n: timing.DeviceLoop(case.function(n), case.types(rows)) for n in ("pallas", "xla")}
+        return {name: timing.DeviceLoop(case.function(name), case.types(rows), case.in_place) for name in ("pallas", "xla")}
 
     jobs = [(workload, rows) for workload in workloads for rows in SMALL_ROWS]
     with ThreadPoolExecutor(8) as pool:
@@ -71,10 +63,10 @@ def _large(workload: Workload) -> dict[str, Any]:
     copies = [first, *(jax.tree.map(jnp.copy, first) for _ in range(timing.COPIES - 1))]
     contenders: dict[str, Sequence[Callable[[], Any]]] = {}
     for name, implementation in _OURS.items():
-        call = timing.Repeatable(case.function(implementation), case.types(LARGE_ROWS))
+        call = timing.Repeatable(case.function(implementation), case.types(LARGE_ROWS), case.in_place)
         contenders[name] = [call.bind(inputs) for inputs in copies]
     if importlib.util.find_spec("torch"):
-        from benchmarks import peers
+        from benchmarks.rowwise import peers
 
         options = case.arguments(LARGE_ROWS)
         contenders |= peers.contenders(case.op.__name__, [options | inputs for inputs in copies])

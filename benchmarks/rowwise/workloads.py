@@ -17,7 +17,6 @@ from pallas_ops.rope.cases import cached, rope
 
 LARGE_ROWS = 16384
 SMALL_ROWS = (1, 8, 64)
-KV_CACHES = ("k_cache", "v_cache")
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Workload:
         results = jax.eval_shape(self.case.function("xla"), inputs)
         if "k_cache" in inputs:  # Of a KV cache, only the new rows are touched.
             results = (*results[:2], inputs["k"], inputs["v"])
-        read = [x for name, x in inputs.items() if name not in KV_CACHES]
+        read = [x for name, x in inputs.items() if name not in self.case.in_place]
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((read, results)))
 
 

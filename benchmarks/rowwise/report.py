@@ -1,38 +1,21 @@
 """Tables and a plot from the results of a run."""
 
-import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).parent / "results.json"
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-PLOT = PAGE.with_name("bandwidth.svg")
-START, END = "<!-- generated -->\n", "<!-- end generated -->\n"
+from benchmarks import page
+from benchmarks.page import Results
+
+PLOT = page.PAGE.with_name("bandwidth.svg")
 
 _OURS = "pallas-ops"
 _CONTENDERS = (_OURS, "XLA", "torch.compile", "Liger")
 _LEVEL = 1.02  # Within 2% of a peer counts as level with it.
 
-Results = dict[str, Any]
-
-
-def to_json(results: Results) -> str:
-    """JSON with a line for each measurement, so that two runs diff well."""
-
-    def dump(value: Any) -> str:
-        if isinstance(value, list):
-            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n]"
-        return json.dumps(value)
-
-    return "{\n" + ",\n".join(f'"{key}": {dump(value)}' for key, value in results.items()) + "\n}\n"
-
 
 def tables(results: Results) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    misses = "\n".join(f"- {miss}" for miss in _misses(results)) or "Every target is met."
     return (
-        f"{results['device']}, {results['date']}: {versions}. "
+        f"{page.heading(results)} "
         f"The copy ceiling is {results['copy_gb_per_s']:,} GB/s.\n\n"
         f"### {results['large'][0]['rows']:,} rows\n\n"
         "Microseconds, and our bandwidth as a share of the ceiling. The fastest is in bold. "
@@ -42,18 +25,8 @@ def tables(results: Results) -> str:
         "Microseconds for the default choice, and its speed-up over XLA. "
         "Where the default is XLA, the kernel's time is in brackets.\n\n"
         f"{_small_table(results)}\n\n"
-        f"### Missed targets\n\n{misses}\n"
+        f"{page.missed_targets(_misses(results))}"
     )
-
-
-def updated_page() -> str:
-    before, _, rest = PAGE.read_text().partition(START)
-    return before + START + tables(json.loads(RESULTS.read_text())) + END + rest.partition(END)[2]
-
-
-def update_docs() -> None:
-    PAGE.write_text(updated_page())
-    _plot(json.loads(RESULTS.read_text()))
 
 
 def _copy_share(results: Results, record: Results, name: str = _OURS) -> float:
@@ -62,11 +35,6 @@ def _copy_share(results: Results, record: Results, name: str = _OURS) -> float:
 
 def _speedup(record: Results) -> float:
     return record["us"]["xla"] / record["us"][record["default"]]
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---"] + ["--:"] * (len(header) - 1)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
 def _large_table(results: Results) -> str:
@@ -83,7 +51,7 @@ def _large_table(results: Results) -> str:
             f"{record['copy_us']:.1f}",
         ]
 
-    return _markdown(["op", "of ceiling", *_CONTENDERS, "copy"], map(row, results["large"]))
+    return page.table(["op", "of ceiling", *_CONTENDERS, "copy"], map(row, results["large"]))
 
 
 def _small_table(results: Results) -> str:
@@ -103,7 +71,7 @@ def _small_table(results: Results) -> str:
         [case, *map(cell, records), launches(records), launches(records, "xla")]
         for case, records in by_case.items()
     )
-    return _markdown(["op", *counts, "our launches", "XLA's"], rows)
+    return page.table(["op", *counts, "our launches", "XLA's"], rows)
 
 
 def _misses(results: Results) -> Iterable[str]:
@@ -122,7 +90,7 @@ def _misses(results: Results) -> Iterable[str]:
             yield f"{where}: {launches} launches, against one."
 
 
-def _plot(results: Results) -> None:
+def plot(results: Results) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -1,0 +1,1 @@
+"""Sampling and verification at a real vocabulary, with a cold L2."""

@@ -1,0 +1,113 @@
+"""The ops as a JAX user would write them for one setting, with no care for hard inputs.
+
+Each takes the public op's arguments. The references serve any setting, so they have to sort.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import pallas_ops as po
+
+_GROUP = 128
+
+
+def _entry(x: Array, index: Array) -> Array:
+    return jnp.take_along_axis(x, index[..., None], -1, mode="promise_in_bounds")[..., 0]
+
+
+def _inverse_cdf(weights: Array, uniform: Array) -> Array:
+    running = weights.cumsum(-1)
+    return (running <= uniform[:, None] * running[:, -1:]).sum(-1)
+
+
+def _gumbel(weights: Array, uniform: Array) -> Array:
+    key = jax.random.key(lax.bitcast_convert_type(uniform[0], jnp.uint32))
+    return jax.random.categorical(key, jnp.log(weights))
+
+
+def _two_level_inverse_cdf(weights: Array, uniform: Array) -> Array:
+    rows, groups = jnp.arange(len(weights)), weights.reshape(len(weights), -1, _GROUP)
+    sums = groups.sum(-1)
+    running = sums.cumsum(-1)
+    target = uniform[:, None] * running[:, -1:]
+    group = (running <= target).sum(-1)
+    before = _entry(running - sums, group)[:, None]
+    return group * _GROUP + (before + groups[rows, group].cumsum(-1) <= target).sum(-1)
+
+
+def _verify_chain(
+    draw: Callable[[Array, Array], Array],
+    candidates: Array,
+    target_probs: Array,
+    uniform: Array,
+    uniform_final: Array,
+    draft_probs: Array | None,
+) -> po.Verified:
+    batch, length, size = target_probs.shape
+    rows, position, drafts = jnp.arange(batch), jnp.arange(length), jnp.roll(candidates, -1, 1)
+    p = _entry(target_probs, drafts)
+    accepted = jnp.argmax((uniform > p) | (position == length - 1), -1)
+    rejected = jnp.where(accepted < length - 1, _entry(drafts, accepted), size)
+    residual = target_probs[rows, accepted]
+    if draft_probs is not None:
+        residual = jnp.maximum(residual - draft_probs[rows, accepted] * (rejected < size)[:, None], 0)
+        draft_probs = draft_probs.at[rows, accepted, rejected].set(_entry(p, accepted), mode="drop")
+    final = draw(jnp.where(jnp.arange(size) == rejected[:, None], 0, residual), uniform_final)
+    n = accepted[:, None]
+    return po.Verified(
+        jnp.where(position < n, drafts, jnp.where(position == n, final[:, None], -1)),
+        jnp.where(position <= n, rows[:, None] * length + position, -1),
+        accepted,
+        draft_probs,
+    )
+
+
+def _two_level_top_k(logits: Array, k: int) -> tuple[Array, Array]:
+    """The top k lie in the k groups with the largest maxima."""
+    groups = logits.reshape(len(logits), -1, _GROUP)
+    _, best = lax.top_k(groups.max(-1), k)
+    shortlist = jnp.take_along_axis(groups, best[..., None], 1, mode="promise_in_bounds")
+    top, where = lax.top_k(shortlist.reshape(len(logits), -1), k)
+    return top, jnp.take_along_axis(best, where // _GROUP, 1) * _GROUP + where % _GROUP
+
+
+def _nucleus(descending: Array, top_p: float) -> Array:
+    probs = jax.nn.softmax(descending.astype(jnp.float32))
+    return jnp.where(probs.cumsum(-1) - probs < top_p, descending.astype(jnp.float32), -jnp.inf)
+
+
+def _sample_top_k(find: Any, key: Array, logits: Array, top_k: int, top_p: float) -> Array:
+    top, tokens = find(logits, top_k)
+    return _entry(tokens, jax.random.categorical(key, _nucleus(top, top_p)))
+
+
+def _sample_top_p(key: Array, logits: Array, top_p: float) -> Array:
+    return _sample_top_k(lax.top_k, key, logits, logits.shape[-1], top_p)
+
+
+def _probs_top_k(find: Any, logits: Array, top_k: int, top_p: float) -> Array:
+    top, tokens = find(logits, top_k)
+    probs = jax.nn.softmax(_nucleus(top, top_p))
+    return jnp.zeros(logits.shape).at[jnp.arange(len(logits))[:, None], tokens].set(probs)
+
+
+CHAIN = {
+    "cumsum": partial(_verify_chain, _inverse_cdf),
+    "Gumbel": partial(_verify_chain, _gumbel),
+    "two-level": partial(_verify_chain, _two_level_inverse_cdf),
+}
+SAMPLE_TOP_K = {
+    "top_k": partial(_sample_top_k, lax.top_k),
+    "two-level": partial(_sample_top_k, _two_level_top_k),
+}
+SAMPLE_TOP_P = {"sort": _sample_top_p}
+SAMPLE = {"Gumbel": lambda key, logits: jax.random.categorical(key, logits)}
+PROBS_TOP_K = {
+    "top_k": partial(_probs_top_k, lax.top_k),
+    "two-level": partial(_probs_top_k, _two_level_top_k),
+}

@@ -1,0 +1,36 @@
+"""The suites. Each is one run, one file of results and one section of the benchmark page."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks import page
+from benchmarks.rowwise import report as rowwise_report
+from benchmarks.rowwise import run as rowwise
+from benchmarks.rowwise import workloads as rowwise_workloads
+from benchmarks.sampling import report as sampling_report
+from benchmarks.sampling import run as sampling
+from benchmarks.sampling import workloads as sampling_workloads
+
+
+class Suite(NamedTuple):
+    workloads: Sequence[Any]
+    run: Callable[[Sequence[Any]], page.Results]
+    tables: Callable[[page.Results], str]
+
+
+SUITES = {
+    "rowwise": Suite(rowwise_workloads.WORKLOADS, rowwise.run, rowwise_report.tables),
+    "sampling": Suite(sampling_workloads.WORKLOADS, sampling.run, sampling_report.tables),
+}
+
+
+def recorded(suite: str) -> page.Results:
+    return json.loads(page.results_file(suite).read_text())
+
+
+def updated_page() -> str:
+    text = page.PAGE.read_text()
+    for name, suite in SUITES.items():
+        text = page.with_section(text, name, suite.tables(recorded(name)))
+    return text

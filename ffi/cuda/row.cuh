@@ -1,0 +1,113 @@
+// A row of the vocabulary, in segments that a warp reads at once.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <type_traits>
+
+#include "team.cuh"
+
+constexpr int kSegment = 1024;  // As in references/sampling.py.
+constexpr int kMaxVocabulary = kSegment * kSegment;
+constexpr int kQuad = 4;
+constexpr int kPerLane = kSegment / kWarpSize;
+
+// cuda_fp16.h and cuda_bf16.h need headers that JAX's CUDA wheels leave out.
+struct Bfloat16 {
+  uint16_t bits;
+
+  __device__ operator float() const { return __uint_as_float(uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+  uint16_t bits;
+
+  __device__ operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+template <int kCount>
+struct Values {
+  float at[kCount];
+};
+
+// Where a thread's value `i` lies after its first. A warp reads consecutive quads.
+__device__ constexpr int offset_of(int i) { return i / kQuad * kQuad * kWarpSize + i % kQuad; }
+
+template <class T>
+struct Row {
+  using Quad = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+
+  T* data;
+  int size;
+
+  __device__ bool is_in_quads() const {
+    return size % kQuad == 0 && reinterpret_cast<uintptr_t>(data) % sizeof(Quad) == 0;
+  }
+
+  // Past the end of the row it gives NaN, which counts as no mass. Every load is issued before
+  // any is waited for.
+  template <int kCount>
+  __device__ Values<kCount> load(int first) const {
+    const T* own = data + first;
+    const int left = size - first;
+    Values<kCount> x;
+    if (is_in_quads()) {
+      Quad quads[kCount / kQuad];
+      memset(quads, 0xff, sizeof(quads));  // NaN in every float type.
+#pragma unroll
+      for (int i = 0; i < kCount; i += kQuad) {
+        if (offset_of(i) < left) quads[i / kQuad] = *reinterpret_cast<const Quad*>(own + offset_of(i));
+      }
+      std::remove_const_t<T> elements[kCount];
+      memcpy(elements, quads, sizeof(quads));
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x.at[i] = elements[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x.at[i] = offset_of(i) < left ? own[offset_of(i)] : NAN;
+    }
+    return x;
+  }
+
+  template <int kCount>
+  __device__ void store(int first, const Values<kCount>& x) const {
+    T* own = data + first;
+    const int left = size - first;
+    if (is_in_quads()) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += kQuad) {
+        const float4 quad = {x.at[i], x.at[i + 1], x.at[i + 2], x.at[i + 3]};
+        if (offset_of(i) < left) *reinterpret_cast<float4*>(own + offset_of(i)) = quad;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (offset_of(i) < left) own[offset_of(i)] = x.at[i];
+      }
+    }
+  }
+};
+
+__host__ __device__ inline int segments_in(int size) { return (size + kSegment - 1) / kSegment; }
+
+// Calls `visit(first)` for each of this warp's segments, with the index of the thread's first value.
+template <class Visit>
+__device__ void for_own_segments(int size, Visit visit) {
+#pragma unroll 1
+  for (int start = team::warp() * kSegment; start < size; start += team::warps() * kSegment) {
+    visit(start + lane_index() * kQuad);
+  }
+}
+
+inline dim3 grid_of_teams(int64_t rows, int size) {
+  const int most = std::min(team::kMaxSize, atoi(getenv("TEAM")));
+  int blocks = 1;
+  while (blocks < most && blocks * kWarps < segments_in(size)) blocks *= 2;
+  return dim3(rows, blocks);
+}

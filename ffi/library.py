@@ -1,0 +1,93 @@
+"""One CUDA source file, as the kernels of an op see it."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax import Array
+
+from pallas_ops.ffi import cache, compiler
+from pallas_ops.ffi.compiler import BuildError
+from pallas_ops.runtime import Kernel, compat, gpu
+from pallas_ops.runtime.op import Objection
+
+SOURCES = Path(__file__).parent / "cuda"
+
+
+def architecture_of(capability: tuple[int, int]) -> str:
+    return "sm_90a" if capability == gpu.HOPPER else "sm_{}{}".format(*capability)
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """The handlers in `source`, for the default device. Their symbols start with `pallas_ops_`."""
+
+    source: Path
+    _failures: dict[str, str] = field(default_factory=dict)
+
+    def kernel(self, run: Callable[..., Any], refuses: Objection = lambda *_, **__: None) -> Kernel:
+        """Declares `run`, a function with a reference's signature that uses `call`."""
+        return Kernel(
+            "cuda",
+            run,
+            refuses=lambda *arrays, **options: refuses(*arrays, **options) or self._obstacle(),
+            load=self._load,
+        )
+
+    def call(
+        self,
+        handler: str,
+        results: Sequence[jax.ShapeDtypeStruct],
+        *operands: Array,
+        aliases: Mapping[int, int] | None = None,
+        **attributes: Any,
+    ) -> Sequence[Array]:
+        """Calls a handler. `aliases` maps operands to the results that overwrite them."""
+        target = _register(self.source, _architecture(), handler)
+        call = jax.ffi.ffi_call(target, results, input_output_aliases=dict(aliases or {}))
+        return call(*(compat.unsliced(operands) if aliases else operands), **attributes)
+
+    def _obstacle(self) -> str | None:
+        """What is known to stand in the way, short of compiling."""
+        architecture = _architecture()
+        try:
+            if not os.path.exists(cache.path_of(self.source, architecture)):
+                compiler.find_nvcc()
+        except BuildError as error:
+            return str(error)
+        return self._failures.get(architecture)
+
+    def _load(self) -> str | None:
+        architecture = _architecture()
+        try:
+            _open(self.source, architecture)
+        except BuildError as error:
+            self._failures[architecture] = str(error)
+        return self._failures.get(architecture)
+
+
+def _architecture() -> str:
+    return architecture_of(gpu.compute_capability())
+
+
+@functools.cache
+def _open(source: Path, architecture: str) -> ctypes.CDLL:
+    library = cache.build(source, architecture)
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(f"{error}. Delete {library} to have it built again") from error
+
+
+@functools.cache
+def _register(source: Path, architecture: str, handler: str) -> str:
+    symbol = f"pallas_ops_{handler}"
+    function = getattr(_open(source, architecture), symbol)
+    target = f"{symbol}_{architecture}"
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="CUDA")
+    return target

@@ -1,0 +1,108 @@
+"""Sampling and verification at the vocabularies of real models, and at some awkward ones."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pallas_ops.check.case import BF16, F16, F32, Case, Random, integers, normal, updated
+from pallas_ops.sampling.api import (
+    sample,
+    sampling_probs,
+    verify_chain_greedy,
+    verify_chain_sampling,
+)
+
+KEY = Random((2,), np.uint32, lambda rng, size: rng.integers(2**32, size=size))
+
+
+def _one_of(rows: int, values: Sequence[float], dtype: Any = F32) -> Random:
+    return Random((rows,), dtype, lambda rng, size: rng.choice(values, size))
+
+
+def _uniform(*shape: int) -> Random:
+    return Random(shape, F32, lambda rng, size: rng.random(size, np.float32))
+
+
+def _masses(*shape: int) -> Random:
+    """Multiples of a power of two with a sum near 1, which is then exact in any order."""
+    unit = 2.0 ** -(shape[-1].bit_length() + 1)
+    return Random(shape, F32, lambda rng, size: unit * rng.integers(8, size=size))
+
+
+def logits(rows: int, vocabulary: int, dtype: Any = F32, **settings: Any) -> dict[str, Any]:
+    return {"logits": normal(rows, vocabulary, dtype=dtype, std=5)} | settings
+
+
+def mixed(rows: int, vocabulary: int, dtype: Any = F32) -> dict[str, Any]:
+    """A batch of requests, each with settings of its own."""
+    return logits(
+        rows,
+        vocabulary,
+        dtype,
+        temperature=_one_of(rows, [0, 0.6, 0.8, 1, 1.3]),
+        top_k=_one_of(rows, [0, 0, 1, 20, 64, 2500], np.int32),
+        top_p=_one_of(rows, [0.5, 0.9, 1]),
+        min_p=_one_of(rows, [0, 0, 0.05]),
+    )
+
+
+def matches(rows: int, length: int, odds: int = 4, **options: Any) -> dict[str, Any]:
+    """Chains in which the target disagrees with one draft in `odds`."""
+    return {
+        "candidates": Random((rows, length), np.int32, lambda rng, size: np.arange(size) % length),
+        "target_tokens": Random(
+            (rows, length),
+            np.int32,
+            lambda rng, size: np.arange(size) % length + (rng.integers(odds, size=size) > 0),
+        ),
+    } | options
+
+
+def chains(
+    rows: int, length: int, vocabulary: int, has_draft: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Chains with a `threshold_acc` so low that most drafts pass."""
+    return {
+        "candidates": integers(rows, length, low=-1, high=vocabulary),
+        "target_probs": _masses(rows, length, vocabulary),
+        "uniform": _uniform(rows, length),
+        "uniform_final": _uniform(rows),
+        "draft_probs": updated(_masses(rows, length, vocabulary)) if has_draft else None,
+        "threshold_acc": 2.0 ** -(vocabulary.bit_length() - 1),
+    } | options
+
+
+def _with_key(arguments: Callable[[int], dict[str, Any]]) -> Callable[[int], dict[str, Any]]:
+    return lambda rows: {"key": KEY} | arguments(rows)
+
+
+_FILTERS = {
+    "3001 f32 mixed": partial(mixed, vocabulary=3001),
+    "128256 bf16 top-k top-p": partial(logits, vocabulary=128256, dtype=BF16, top_k=50, top_p=0.9),
+    "151936 f32 top-p": partial(logits, vocabulary=151936, temperature=0.7, top_p=0.9),
+    "50257 f16 mixed": partial(mixed, vocabulary=50257, dtype=F16),
+    "49152 f32": partial(logits, vocabulary=49152),
+}
+
+_case = partial(Case, kernel="cuda")
+
+CASES = (
+    *(_case(sampling_probs, label, f, has_ties=True) for label, f in _FILTERS.items()),
+    *(_case(sample, label, _with_key(f), has_ties=True) for label, f in _FILTERS.items()),
+    _case(verify_chain_greedy, "4 drafts", lambda n: matches(n, 5)),
+    _case(verify_chain_greedy, "69 drafts fill 0", lambda n: matches(n, 70, odds=50, fill=0)),
+    _case(
+        verify_chain_sampling,
+        "3001, 3 drafts with draft_probs",
+        lambda n: chains(n, 4, 3001, has_draft=True),
+    ),
+    _case(verify_chain_sampling, "128256, 4 drafts", lambda n: chains(n, 5, 128256)),
+    _case(
+        verify_chain_sampling,
+        "32000, 2 drafts relaxed with draft_probs",
+        lambda n: chains(n, 3, 32000, has_draft=True, threshold_single=2.0**-15, fill=0),
+    ),
+    _case(verify_chain_sampling, "50257, no draft", lambda n: chains(n, 1, 50257)),
+)

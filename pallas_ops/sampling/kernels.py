@@ -1,0 +1,94 @@
+"""The calls to the handlers in `ffi/cuda`, which take a single axis of rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from pallas_ops.ffi import SOURCES, Library
+from pallas_ops.references.sampling import SEGMENT
+
+MAX_VOCABULARY = SEGMENT * SEGMENT
+
+_SAMPLING = Library(SOURCES / "sampling.cu")
+_SPECULATIVE = Library(SOURCES / "speculative.cu")
+
+
+def _sampling_probs(logits: Array, *settings: Array) -> Any:
+    return _call(_SAMPLING, "sampling_probs", [_floats(logits.shape)], logits, *settings)
+
+
+def _sample(logits: Array, *others: Array) -> Any:
+    return _call(_SAMPLING, "sample", [_ints(logits.shape[:-1])], logits, *others)
+
+
+def _verify_chain_greedy(candidates: Array, *others: Array, fill: int) -> Any:
+    results = _verdict_types(candidates)
+    return _call(
+        _SPECULATIVE, "verify_chain_greedy", results, candidates, *others, fill=np.int32(fill)
+    )
+
+
+def _verify_chain_sampling(*arrays: Array, fill: int, **thresholds: float) -> Any:
+    *operands, draft_probs = arrays
+    results, aliases = _verdict_types(operands[0]), {}
+    if draft_probs is not None:
+        aliases = {len(operands): len(results)}
+        operands.append(draft_probs)
+        results.append(_floats(draft_probs.shape))
+    return _call(
+        _SPECULATIVE,
+        "verify_chain_sampling",
+        results,
+        *operands,
+        aliases=aliases,
+        fill=np.int32(fill),
+        **jax.tree.map(np.float32, thresholds),
+    )
+
+
+def _call(
+    library: Library, handler: str, results: list[ShapeDtypeStruct], *operands: Array, **more: Any
+) -> list[Array]:
+    """Calls `handler` with the rows of the first operand, and of all but scalars, as one axis."""
+    rank = operands[0].ndim - 1
+    rows = operands[0].size // operands[0].shape[-1]
+
+    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (rows, *shape[rank:]) if len(shape) >= rank else shape
+
+    flat_results = library.call(
+        handler,
+        [t.update(shape=flat(t.shape)) for t in results],
+        *(x.reshape(flat(x.shape)) for x in operands),
+        **more,
+    )
+    return [y.reshape(t.shape) for y, t in zip(flat_results, results, strict=True)]
+
+
+def _verdict_types(candidates: Array) -> list[ShapeDtypeStruct]:
+    return [_ints(candidates.shape), _ints(candidates.shape), _ints(candidates.shape[:-1])]
+
+
+def _ints(shape: tuple[int, ...]) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.int32)
+
+
+def _floats(shape: tuple[int, ...]) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _too_many_tokens(scores: Array, *others: Any, **options: Any) -> str | None:
+    if scores.shape[-1] <= MAX_VOCABULARY:
+        return None
+    return f"the vocabulary has {scores.shape[-1]} tokens, and the limit is {MAX_VOCABULARY}"
+
+
+SAMPLING_PROBS = _SAMPLING.kernel(_sampling_probs, _too_many_tokens)
+SAMPLE = _SAMPLING.kernel(_sample, _too_many_tokens)
+VERIFY_CHAIN_GREEDY = _SPECULATIVE.kernel(_verify_chain_greedy)
+VERIFY_CHAIN_SAMPLING = _SPECULATIVE.kernel(
+    _verify_chain_sampling, lambda candidates, flat_index, probs, *_, **__: _too_many_tokens(probs)
+)

@@ -75,6 +75,12 @@ struct Row {
     return x;
   }
 
+  // A whole warp asks for the segment of `first` to be brought into L2.
+  __device__ void prefetch(int first) const {
+    const int index = first / kSegment * kSegment + lane_index() * kPerLane;
+    if (index < size) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + index));
+  }
+
   template <int kCount>
   __device__ void store(int first, const Values<kCount>& x) const {
     T* own = data + first;
@@ -96,18 +102,23 @@ struct Row {
 
 __host__ __device__ inline int segments_in(int size) { return (size + kSegment - 1) / kSegment; }
 
-// Calls `visit(first)` for each of this warp's segments, with the index of the thread's first value.
-template <class Visit>
-__device__ void for_own_segments(int size, Visit visit) {
-#pragma unroll 1
-  for (int start = team::warp() * kSegment; start < size; start += team::warps() * kSegment) {
-    visit(start + lane_index() * kQuad);
-  }
+// Segments are dealt to the team's warps in turn. This is where this thread starts, or its
+// counterpart in another block.
+__device__ inline int first_token_of(int rank) {
+  return (rank * kWarps + warp_index()) * kSegment + lane_index() * kQuad;
 }
 
-inline dim3 grid_of_teams(int64_t rows, int size) {
-  const int most = std::min(team::kMaxSize, atoi(getenv("TEAM")));
-  int blocks = 1;
-  while (blocks < most && blocks * kWarps < segments_in(size)) blocks *= 2;
-  return dim3(rows, blocks);
+// Calls `visit(first)` for each of this warp's segments, with the thread's first token in it.
+template <class Visit>
+__device__ void for_own_segments(int size, Visit visit) {
+  const int end = segments_in(size) * kSegment, stride = team::warps() * kSegment;
+#pragma unroll 1
+  for (int first = first_token_of(team::rank()); first < end; first += stride) visit(first);
+}
+
+// The largest team of at most `most` blocks in which most warps have a segment.
+inline int team_for(int size, int most) {
+  int blocks = team::kMinSize;
+  while (2 * blocks <= most && blocks * kWarps < segments_in(size)) blocks *= 2;
+  return blocks;
 }

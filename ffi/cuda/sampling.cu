@@ -1,8 +1,9 @@
 // Sampling from filtered logits, and the distribution that it draws from.
 
-#include "draw.cuh"
-#include "filters.cuh"
 #include "handler.cuh"
+#include "shortlist.cuh"
+#include "survey.cuh"
+#include "thresholds.cuh"
 
 namespace {
 
@@ -22,62 +23,73 @@ struct Batch {
   PerRow<int> top_k;
   PerRow<float> top_p;
   PerRow<float> min_p;
-
-  template <class T>
-  __device__ FilteredRow<T> filter_row(int64_t row) const {
-    return filter<T>({static_cast<const T*>(logits) + row * vocabulary, vocabulary},
-                     {temperature[row], top_k[row], top_p[row], min_p[row]});
-  }
+  const float* uniforms;  // Null, like `tokens`, when `probs` is not.
+  int* tokens;
+  float* probs;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, MIN_BLOCKS)
-    sample(Batch batch, const float2* uniforms, int* tokens) {
-  float2 uniform = uniforms[team::row()];
-  const auto [weights, has_mass] = batch.filter_row<T>(team::row());
-  if (weights.is_greedy) uniform = {0, 0};
-
-  const Pick segment = pick_segment(weights, has_mass, uniform.x);
-  if (team::rank() > 0) return;
-  const int token =
-      pick_token(weights, segment.index, [&](float total) { return uniform.y * total; });
-  if (threadIdx.x == 0) tokens[team::row()] = token;
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, MIN_BLOCKS) sampling_probs(Batch batch, float* probs) {
-  const FilteredRow<T> filtered = batch.filter_row<T>(team::row());
-  const Filtered<T>& weights = filtered.weights;
-  const Pick segment = pick_segment(weights, filtered.has_mass, 0);
-  const int argmax =
-      weights.is_greedy ? pick_token(weights, segment.index, [](float) { return 0.f; }) : -1;
-
-  const Row<float> out = {probs + team::row() * weights.size, weights.size};
-  const float normaliser = 1 / segment.total;
-  for_own_segments(out.size, [&](int first) {
+__device__ void write_probs(const Row<const T>& row, const Outcome& outcome, bool is_one_hot,
+                            float own_max, float* probs) {
+  const bool has_mass = outcome.weigh(own_max) > 0;
+  const float normaliser = 1 / outcome.total;
+  for_own_segments(row.size, [&](int first) {
     Values<kPerLane> p = {};
-    if (weights.is_greedy) {
+    if (is_one_hot) {
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) p.at[i] = offset_of(i) == argmax - first;
-    } else if (filtered.has_mass) {
-      p = weights.template load<kPerLane>(first);
+      for (int i = 0; i < kPerLane; ++i) p.at[i] = offset_of(i) == outcome.token - first;
+    } else if (has_mass) {
+      p = outcome.weigh(row.template load<kPerLane>(first));
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) p.at[i] *= normaliser;
     }
-    out.store(first, p);
+    Row<float>{probs, row.size}.store(first, p);
   });
 }
 
-// Checks the operands that both handlers have, and calls `run(T{}, batch, grid)`.
-template <class Run>
-ffi::Error with_batch(ffi::AnyBuffer logits, Floats temperature, Ints top_k, Floats top_p,
-                      Floats min_p, Run run) {
-  RETURN_IF_FAILED(expect_rank("logits", logits, 2));
-  const int64_t rows = logits.dimensions()[0];
-  const int size = logits.dimensions()[1];
-  RETURN_IF_FAILED(expect(size <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4) filter_and_draw(Batch batch) {
+  __shared__ Outcome from_leader;
+  team::Mailbox mailbox;
+  const int64_t i = team::row();
+  const int size = batch.vocabulary;
+  const Row<const T> row = {static_cast<const T*>(batch.logits) + i * size, size};
+#ifndef NOPF
+  row.prefetch(first_token_of(team::rank()));  // While the settings are on their way.
+#endif
+  float2 uniform = {0, 0};
+  if (batch.uniforms) uniform = {batch.uniforms[2 * i], batch.uniforms[2 * i + 1]};
+  const Settings settings =
+      Settings::of(batch.temperature[i], batch.top_k[i], batch.top_p[i], batch.min_p[i], size);
+  if (settings.is_greedy) uniform = {0, 0};  // Which picks the first of the best.
 
-  Batch batch = {logits.untyped_data(), size};
+  const float own_max = survey(row, settings, mailbox);
+  if (team::rank() == team::kLeader) {
+    const Outcome outcome = draw_alone(row, settings, uniform);
+    if (warp_index() == 0) team::broadcast(mailbox, from_leader, outcome);
+  }
+  mailbox.receive(sizeof(Outcome));
+  Outcome outcome = from_leader;
+  if (outcome.token == Outcome::kUndecided) {
+    outcome = draw_together(row, settings, uniform, own_max, outcome, mailbox);
+  }
+
+  if (batch.probs) {
+    const bool is_one_hot = settings.is_greedy || outcome.total == 0;
+    write_probs(row, outcome, is_one_hot, own_max, batch.probs + i * size);
+  } else if (team::rank() == team::kLeader && threadIdx.x == 0) {
+    batch.tokens[i] = outcome.token;
+  }
+}
+
+// Completes `batch`, whose results have been checked against `logits`, and launches on it.
+ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats temperature,
+               Ints top_k, Floats top_p, Floats min_p) {
+  const int64_t rows = logits.dimensions()[0];
+  batch.logits = logits.untyped_data();
+  batch.vocabulary = logits.dimensions()[1];
+  RETURN_IF_FAILED(expect(batch.vocabulary <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
+
   const auto bind = [&](const char* name, auto buffer, auto& setting) {
     setting = {buffer.typed_data(), buffer.dimensions().size() == 0};
     return setting.is_shared ? ffi::Error::Success() : expect_shape(name, buffer, {rows});
@@ -87,46 +99,48 @@ ffi::Error with_batch(ffi::AnyBuffer logits, Floats temperature, Ints top_k, Flo
   RETURN_IF_FAILED(bind("top_p", top_p, batch.top_p));
   RETURN_IF_FAILED(bind("min_p", min_p, batch.min_p));
 
-  const dim3 grid = grid_of_teams(rows, size);
+  // The size of the team decides which way a row is drawn, so it must not follow the batch.
+  const dim3 grid(rows, team_for(batch.vocabulary, std::min(atoi(getenv("TEAM")), team::kPortableSize)));
   switch (logits.element_type()) {
     case ffi::F32:
-      return run(float{}, batch, grid);
+      return launch(filter_and_draw<float>, grid, kThreads, stream, batch);
     case ffi::BF16:
-      return run(Bfloat16{}, batch, grid);
+      return launch(filter_and_draw<Bfloat16>, grid, kThreads, stream, batch);
     case ffi::F16:
-      return run(Float16{}, batch, grid);
+      return launch(filter_and_draw<Float16>, grid, kThreads, stream, batch);
     default:
       return expect(false, "logits", "be float32, bfloat16 or float16");
   }
 }
 
-ffi::Error sample_handler(cudaStream_t stream, ffi::AnyBuffer logits, Floats uniforms,
-                          Floats temperature, Ints top_k, Floats top_p, Floats min_p,
-                          ffi::Result<Ints> tokens) {
-  return with_batch(logits, temperature, top_k, top_p, min_p, [&](auto type, Batch batch, dim3 grid) {
-    RETURN_IF_FAILED(expect_shape("uniforms", uniforms, {grid.x, 2}));
-    RETURN_IF_FAILED(expect_shape("tokens", *tokens, {grid.x}));
-    return launch(sample<decltype(type)>, grid, kThreads, stream, batch,
-                  static_cast<const float2*>(uniforms.untyped_data()), tokens->typed_data());
-  });
+ffi::Error sample(cudaStream_t stream, ffi::AnyBuffer logits, Floats uniforms, Floats temperature,
+                  Ints top_k, Floats top_p, Floats min_p, ffi::Result<Ints> tokens) {
+  RETURN_IF_FAILED(expect_rank("logits", logits, 2));
+  RETURN_IF_FAILED(expect_shape("uniforms", uniforms, {logits.dimensions()[0], 2}));
+  RETURN_IF_FAILED(expect_shape("tokens", *tokens, {logits.dimensions()[0]}));
+  Batch batch = {};
+  batch.uniforms = uniforms.typed_data();
+  batch.tokens = tokens->typed_data();
+  return run(stream, batch, logits, temperature, top_k, top_p, min_p);
 }
 
-ffi::Error probs_handler(cudaStream_t stream, ffi::AnyBuffer logits, Floats temperature, Ints top_k,
-                         Floats top_p, Floats min_p, ffi::Result<Floats> probs) {
-  return with_batch(logits, temperature, top_k, top_p, min_p, [&](auto type, Batch batch, dim3 grid) {
-    RETURN_IF_FAILED(expect_shape("probs", *probs, {grid.x, batch.vocabulary}));
-    return launch(sampling_probs<decltype(type)>, grid, kThreads, stream, batch, probs->typed_data());
-  });
+ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats temperature,
+                          Ints top_k, Floats top_p, Floats min_p, ffi::Result<Floats> probs) {
+  RETURN_IF_FAILED(expect_rank("logits", logits, 2));
+  RETURN_IF_FAILED(expect_shape("probs", *probs, {logits.dimensions()[0], logits.dimensions()[1]}));
+  Batch batch = {};
+  batch.probs = probs->typed_data();
+  return run(stream, batch, logits, temperature, top_k, top_p, min_p);
 }
 
 }  // namespace
 
-DEFINE_HANDLER(pallas_ops_sample, sample_handler,
+DEFINE_HANDLER(pallas_ops_sample, sample,
                .Arg<ffi::AnyBuffer>().Arg<Floats>()
                .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
                .Ret<Ints>());
 
-DEFINE_HANDLER(pallas_ops_sampling_probs, probs_handler,
+DEFINE_HANDLER(pallas_ops_sampling_probs, sampling_probs,
                .Arg<ffi::AnyBuffer>()
                .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
                .Ret<Floats>());

@@ -15,18 +15,17 @@ struct KeyRange {
   __device__ bool contains(uint32_t key) const { return key - low <= high - low; }
 };
 
-// Masses by bin. A block tallies its own, and adds them to the first block's for all to read.
+// Masses by bin. A block tallies its own, and adds them to the leader's for all to read.
 class Histogram {
  public:
   static constexpr int kBits = 8;
   static constexpr int kBins = 1 << kBits;
+  static_assert(kBins == kThreads);
 
   // It can be used after the next `team::sync`.
   __device__ Histogram() {
-    if (threadIdx.x < kBins) {
-      bins().own[threadIdx.x] = 0;
-      for (auto& merged : bins().merged) merged[threadIdx.x] = 0;
-    }
+    bins().own[threadIdx.x] = 0;
+    for (auto& merged : bins().merged) merged[threadIdx.x] = 0;
   }
 
   // Shared memory has no 64-bit add but a compare-and-swap loop, so this carries by hand.
@@ -40,17 +39,17 @@ class Histogram {
   // The team's mass in this thread's bin. The histogram is then empty.
   __device__ Mass collect() {
     const int bin = threadIdx.x;
-    Mass* merged = team::in_block(0, bins().merged[round_]);
+    Mass* merged = team::in_block(team::kLeader, bins().merged[round_]);
     __syncthreads();
-    if (bin < kBins && bins().own[bin]) {
+    if (bins().own[bin]) {
       atomicAdd(&merged[bin], bins().own[bin]);
       bins().own[bin] = 0;
     }
     team::sync();
     // Of three buffers, one is being read, one may be added to already, and one is free to clear.
-    if (bin < kBins) bins().merged[(round_ + 2) % 3][bin] = 0;
+    bins().merged[(round_ + 2) % 3][bin] = 0;
     round_ = (round_ + 1) % 3;
-    return bin < kBins ? merged[bin] : 0;
+    return merged[bin];
   }
 
  private:
@@ -67,14 +66,10 @@ class Histogram {
   int round_ = 0;
 };
 
-#ifndef CAPACITY
-#define CAPACITY 16
-#endif
-
 // A ring of a thread's latest keys that were in range. While it holds all of them, no pass has to
 // read the row again.
-struct Shortlist {
-  static constexpr int kCapacity = CAPACITY;
+struct Recent {
+  static constexpr int kCapacity = 16;
 
   int count = kCapacity;
 
@@ -104,32 +99,32 @@ __device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
   };
   __shared__ Boundary boundary;
 
-  Shortlist shortlist;
+  Recent recent;
   Mass goal = 0;
 #pragma unroll 1
-  while (true) {
+  for (int pass = 0; pass < 32 / Histogram::kBits; ++pass) {
     const int shift = max(32 - __clz(range.high - range.low) - Histogram::kBits, 0);
     const auto tally_from = [&](int start) {
 #pragma unroll 1
-      for (int i = start; i < shortlist.count; ++i) {
-        const uint32_t key = shortlist[i];
+      for (int i = start; i < recent.count; ++i) {
+        const uint32_t key = recent[i];
         if (range.contains(key)) histogram.add((range.high - key) >> shift, order.mass(key));
       }
     };
-    if (shortlist.is_whole()) {
+    if (recent.is_whole()) {
       tally_from(0);
     } else if (order.key(own_max) >= range.low) {
-      shortlist.count = 0;
+      recent.count = 0;
       for_own_segments(row.size, [&](int first) {
         const Values<kPerLane> x = row.template load<kPerLane>(first);
 #pragma unroll
-        for (int part = 0; part < kPerLane; part += Shortlist::kCapacity) {
-          const int start = shortlist.count;
+        for (int part = 0; part < kPerLane; part += Recent::kCapacity) {
+          const int start = recent.count;
 #pragma unroll
-          for (int i = part; i < part + Shortlist::kCapacity; ++i) {
+          for (int i = part; i < part + Recent::kCapacity; ++i) {
             const uint32_t key = order.key(x.at[i]);
-            shortlist[shortlist.count] = key;
-            shortlist.count += range.contains(key);
+            recent[recent.count] = key;
+            recent.count += range.contains(key);
           }
           tally_from(start);
         }
@@ -138,7 +133,7 @@ __device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
 
     const Mass mass = histogram.collect();
     const Scan<Mass> higher = block_scan(mass);
-    if (goal == 0) goal = order.goal(higher.total);
+    if (pass == 0) goal = order.goal(higher.total);
     if (higher.before < goal && goal <= higher.before + mass) {
       const uint32_t high = range.high - (threadIdx.x << shift);
       const uint32_t low = high - min(high - range.low, (1u << shift) - 1);
@@ -147,8 +142,9 @@ __device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
       boundary = {{low, high}, rest, needs_whole_bin || low == high};
     }
     __syncthreads();
-    if (boundary.is_found) return boundary.range.low;
     range = boundary.range;
     goal = boundary.goal;
+    if (boundary.is_found) break;
   }
+  return range.low;
 }

@@ -62,7 +62,6 @@ struct Distributions {
   int vocabulary;
   float threshold_single;
   float threshold_acc;
-  bool prefetches;
 };
 
 // What the final token is drawn from: `max(target - draft, 0)`, less the rejected token.
@@ -90,26 +89,14 @@ struct Residual {
 };
 
 template <bool kHasDraft>
-__global__ void __launch_bounds__(kThreads, kHasDraft ? (MIN_BLOCKS + 1) / 2 : MIN_BLOCKS)
+__global__ void __launch_bounds__(kThreads, kHasDraft ? 2 : 4)
     verify_chain_sampling(Chains chains, Distributions given) {
-  team::announce();
+  team::Mailbox mailbox;
   const int64_t row = team::row();
   const int size = given.vocabulary;
   const auto start_of = [&](int position) { return (row * chains.length + position) * size; };
   const auto is_token = [&](int id) { return id >= 0 && id < size; };
   const float uniform_final = given.uniform_final[row];
-
-  if (given.prefetches) {
-    for_own_segments(size, [&](int first) {
-      const int index = min(first + lane_index() * (kPerLane - kQuad), size - 1);
-#pragma unroll 1
-      for (int i = 0; i < chains.length; ++i) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(given.target_probs + start_of(i) + index));
-        if (kHasDraft && i < chains.length - 1)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(given.draft_probs + start_of(i) + index));
-      }
-    });
-  }
 
   // Every warp finds this for itself, which is quicker than being told.
   const int accepted = chains.count_accepted([&](int i) {
@@ -130,18 +117,18 @@ __global__ void __launch_bounds__(kThreads, kHasDraft ? (MIN_BLOCKS + 1) / 2 : M
 
   if (team::warp() == team::warps() - 1) chains.write_accepted(row, accepted);
 
-  team::await();
+  mailbox.await_team();
   Pick segment;
 #pragma unroll 1
   for (bool is_retry = false;; is_retry = true) {
-    segment = pick_segment(residual, true, uniform_final);
+    segment = sum_and_pick_segment(residual, true, uniform_final, mailbox);
     if (segment.total > 0 || is_retry) break;
     residual = {target, nullptr, size, -1};
     team::sync();
   }
 
-  if (team::rank() > 0) return;
-  const float remainder = __fmul_rn(uniform_final, segment.total) - segment.before;
+  if (team::rank() != team::kLeader) return;
+  const float remainder = Fraction{uniform_final}(segment.total) - segment.before;
   const int token = pick_token(residual, segment.index, [&](float) { return remainder; });
   if (threadIdx.x > 0) return;
   chains.tokens[row * chains.length + accepted] = token;
@@ -202,9 +189,9 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
 
   const Distributions given = {
       target_probs.typed_data(),      draft, uniform.typed_data(), uniform_final.typed_data(), size,
-      threshold_single, std::max(threshold_acc, 1e-9f), atoi(getenv("PREFETCH")) != 0};
+      threshold_single, std::max(threshold_acc, 1e-9f)};
   return launch(draft ? verify_chain_sampling<true> : verify_chain_sampling<false>,
-                grid_of_teams(rows, size), kThreads, stream, *chains, given);
+                dim3(rows, team_for(size, atoi(getenv("TEAM")))), kThreads, stream, *chains, given);
 }
 
 }  // namespace

@@ -1,61 +1,17 @@
-// The blocks that share a row, and the sums and maxima of their threads.
+// The blocks that share a row. A grid is `rows` by `team::size()`.
 //
-// A grid is `rows` by `team::size()`. From Hopper on a team is a cluster, whose blocks write to
-// each other's shared memory. Before that it is a single block.
+// From Hopper on a team is a cluster, whose blocks write to each other's shared memory. Before
+// that it is a single block.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
-#ifndef THREADS
-#define THREADS 256
-#endif
-#ifndef MIN_BLOCKS
-#define MIN_BLOCKS 4
-#endif
-
-constexpr int kWarpSize = 32;
-constexpr int kThreads = THREADS;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr unsigned kAllLanes = 0xffffffff;
-
-__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
-__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
+#include "block.cuh"
 
 namespace team {
 
-#if __CUDA_ARCH_LIST__ >= 900
-constexpr int kMaxSize = 16;
-
-// `announce` and then `await` make sure that every block has started, before any is written to.
-__device__ inline void announce() { __cluster_barrier_arrive_relaxed(); }
-__device__ inline void await() { __cluster_barrier_wait(); }
-
-__device__ inline void sync() {
-#ifdef LIGHT
-  __threadfence_block();
-  __cluster_barrier_arrive_relaxed();
-#else
-  __cluster_barrier_arrive();
-#endif
-  __cluster_barrier_wait();
-}
-
-template <class T>
-__device__ T& in_block(int rank, T& shared) {
-  return *static_cast<T*>(__cluster_map_shared_rank(&shared, rank));
-}
-#else
-constexpr int kMaxSize = 1;
-
-__device__ inline void announce() {}
-__device__ inline void await() {}
-__device__ inline void sync() { __syncthreads(); }
-
-template <class T>
-__device__ T& in_block(int, T& shared) {
-  return shared;
-}
-#endif
+constexpr int kLeader = 0;
 
 __device__ inline int64_t row() { return blockIdx.x; }
 __device__ inline int rank() { return blockIdx.y; }
@@ -63,49 +19,113 @@ __device__ inline int size() { return gridDim.y; }
 __device__ inline int warp() { return rank() * kWarps + warp_index(); }
 __device__ inline int warps() { return size() * kWarps; }
 
-// A whole warp writes `value` to `shared` in every block. It can be read after the next `sync`.
+#if __CUDA_ARCH_LIST__ >= 900
+
+constexpr int kMinSize = 2;  // `st.async` is an illegal instruction outside a cluster.
+constexpr int kPortableSize = 8;
+
+__device__ inline void sync() {
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+}
+
 template <class T>
-__device__ void broadcast(T& shared, T value) {
-  if (lane_index() < size()) in_block(lane_index(), shared) = value;
+__device__ T& in_block(int rank, T& shared) {
+  return *static_cast<T*>(__cluster_map_shared_rank(&shared, rank));
+}
+
+// Stores to other blocks, for which the receiver waits by counting bytes. That spares the fence in
+// `sync`, which takes half a microsecond. A block must have received one round of stores before
+// any of the next is sent to it.
+class Mailbox {
+ public:
+  __device__ Mailbox() {
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier()) : "memory");
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    __cluster_barrier_arrive_relaxed();
+  }
+
+  // Every thread calls this once, before any `send`.
+  __device__ void await_team() const { __cluster_barrier_wait(); }
+
+  template <class T>
+  __device__ void send(int rank, T& shared, T value) const {
+    uint32_t words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+    uint32_t to = remote(rank, __cvta_generic_to_shared(&shared));
+    for (uint32_t word : words) {
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                   :
+                   : "r"(to), "r"(word), "r"(remote(rank, barrier()))
+                   : "memory");
+      to += 4;
+    }
+  }
+
+  __device__ void receive(int bytes) {
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                   :
+                   : "r"(barrier()), "r"(bytes)
+                   : "memory");
+    }
+    for (uint32_t is_done = false; !is_done;) {
+      asm volatile(
+          "{ .reg .pred p;"
+          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+          "  selp.b32 %0, 1, 0, p; }"
+          : "=r"(is_done)
+          : "r"(barrier()), "r"(parity_)
+          : "memory");
+    }
+    parity_ ^= 1;
+  }
+
+ private:
+  __device__ static uint32_t barrier() {
+    __shared__ uint64_t state;
+    return __cvta_generic_to_shared(&state);
+  }
+
+  __device__ static uint32_t remote(int rank, uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  }
+
+  uint32_t parity_ = 0;
+};
+
+#else
+
+constexpr int kMinSize = 1;
+constexpr int kPortableSize = 1;
+
+__device__ inline void sync() { __syncthreads(); }
+
+template <class T>
+__device__ T& in_block(int, T& shared) {
+  return shared;
+}
+
+struct Mailbox {
+  __device__ void await_team() const {}
+  __device__ void receive(int) const { __syncthreads(); }
+
+  template <class T>
+  __device__ void send(int, T& shared, T value) const {
+    shared = value;
+  }
+};
+
+#endif
+
+// A whole warp sends `value` to every block.
+template <class T>
+__device__ void broadcast(const Mailbox& mailbox, T& shared, T value) {
+  if (lane_index() < size()) mailbox.send(lane_index(), shared, value);
 }
 
 }  // namespace team
-
-__device__ inline float warp_sum(float x) {
-  for (int step = kWarpSize / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-  return x;
-}
-
-// A call must be parted from the next by a barrier. So must one of `block_scan`.
-__device__ inline uint32_t block_max(uint32_t x) {
-  __shared__ uint32_t of_warp[kWarps];
-  x = __reduce_max_sync(kAllLanes, x);
-  if (lane_index() == 0) of_warp[warp_index()] = x;
-  __syncthreads();
-  return __reduce_max_sync(kAllLanes, of_warp[lane_index() % kWarps]);
-}
-
-template <class T>
-struct Scan {
-  T before;  // The sum over the threads before this one.
-  T total;
-};
-
-template <class T>
-__device__ Scan<T> block_scan(T x) {
-  __shared__ T of_warp[kWarps];
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const T earlier = __shfl_up_sync(kAllLanes, x, step);
-    if (lane_index() >= step) x += earlier;
-  }
-  if (lane_index() == kWarpSize - 1) of_warp[warp_index()] = x;
-  const T previous = __shfl_up_sync(kAllLanes, x, 1);
-  __syncthreads();
-
-  Scan<T> scan = {lane_index() > 0 ? previous : 0, 0};
-  for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp == warp_index()) scan.before += scan.total;
-    scan.total += of_warp[warp];
-  }
-  return scan;
-}

@@ -1,0 +1,68 @@
+// The general way to a token, for filters that keep many: the whole team searches for each
+// threshold.
+#pragma once
+
+#include <type_traits>
+
+#include "draw.cuh"
+#include "select.cuh"
+#include "weights.cuh"
+
+// Counts logits. Keys leave out the bits that `T` does not have, so that ties take no more passes.
+template <class T>
+struct ByCount {
+  static constexpr int kUnusedBits =
+      std::is_same_v<T, Bfloat16> ? 16 : std::is_same_v<T, Float16> ? 13 : 0;
+
+  int k;
+
+  __device__ uint32_t key(float x) const { return key_of(x) >> kUnusedBits; }
+  __device__ Mass mass(uint32_t) const { return 1; }
+  __device__ Mass goal(Mass total) const { return min(Mass(k), total); }
+};
+
+// Sums weights, in fixed point. Their bits are the keys: those are close to linear in the logit,
+// which spreads a row over the bins.
+struct ByWeight {
+  static constexpr float kUnit = 0x1p-40f;
+
+  Weigh weigh;
+  float p;
+  float whole;  // The mass that `p` is a share of, or 0 if that is all in the range.
+
+  __device__ uint32_t key(float x) const { return __float_as_uint(weigh(x)); }
+  __device__ Mass mass(uint32_t key) const { return __uint_as_float(key) * (1 / kUnit); }
+
+  __device__ Mass goal(Mass total) const {
+    const double share = double{p} * (whole > 0 ? double{whole} / kUnit : total);
+    return min(max(__double2ull_ru(share), Mass{1}), total);
+  }
+};
+
+// Goes on from what `draw_alone` left undecided. Every block gets the outcome.
+template <class T>
+__device__ Outcome draw_together(const Row<const T>& row, const Settings& settings, float2 uniform,
+                                 float own_max, const Outcome& undecided, team::Mailbox& mailbox) {
+  Histogram histogram;
+  team::sync();
+
+  Weigh weigh = undecided.weigh;
+  if (settings.top_k > 0) {
+    const ByCount<T> order = {settings.top_k};
+    const KeyRange range = {order.key(weigh.min_logit), order.key(weigh.best)};
+    weigh.min_logit = value_of(select(row, own_max, order, range, histogram) << order.kUnusedBits);
+  }
+  if (settings.top_p < 1) {
+    // All the tokens that are lighter than this hold less than top-p drops.
+    const float negligible = (1 - settings.top_p) * undecided.total / (2 * row.size);
+    const float lightest = fmaxf(fmaxf(negligible, weigh(weigh.min_logit)), ByWeight::kUnit);
+    const KeyRange range = {__float_as_uint(lightest), __float_as_uint(1)};
+    const ByWeight order = {weigh, settings.top_p, undecided.total};
+    weigh.min_weight = __uint_as_float(select(row, own_max, order, range, histogram));
+  }
+  weigh.min_weight = fmaxf(weigh.min_weight, settings.min_p);
+
+  const WeighedRow<T> weights = {row, weigh};
+  const Pick segment = sum_and_pick_segment(weights, weigh(own_max) > 0, uniform.x, mailbox);
+  return {weigh, segment.total, pick_token(weights, segment.index, Fraction{uniform.y})};
+}

@@ -1,0 +1,80 @@
+// From logits to weights. Top-k, top-p and min-p come down to two thresholds.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "row.cuh"
+
+// A row's settings, in a form in which no value is out of range.
+struct Settings {
+  bool is_greedy;
+  float scale;  // log2(e) / temperature.
+  int top_k;    // 0 for none.
+  float top_p;
+  float min_p;
+
+  __device__ static Settings of(float temperature, int top_k, float top_p, float min_p, int size) {
+    if (!(temperature >= FLT_MIN)) return {true, 1, 1, 1, 0};
+    return {false, static_cast<float>(M_LOG2E) / temperature, top_k > 0 && top_k < size ? top_k : 0,
+            fmaxf(fminf(top_p, 1), 0), fminf(fmaxf(min_p, 0), 1)};
+  }
+
+  __device__ bool has_filter() const { return top_k > 0 || top_p < 1 || min_p > 0; }
+};
+
+// `exp((x - best) / temperature)` for a logit that passes both thresholds, and else 0.
+struct Weigh {
+  float best;
+  float scale;
+  float min_logit;
+  float min_weight;
+
+  __device__ static Weigh unfiltered(float best, float scale) { return {best, scale, -FLT_MAX, 0}; }
+
+  __device__ float operator()(float x) const {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"((x - best) * scale));
+    const float weight = x == best ? 1 : power;
+    return x >= min_logit && weight >= min_weight ? weight : 0;
+  }
+
+  template <int kCount>
+  __device__ Values<kCount> operator()(Values<kCount> x) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x.at[i] = (*this)(x.at[i]);
+    return x;
+  }
+};
+
+template <class T>
+struct WeighedRow : Row<const T> {
+  Weigh weigh;
+
+  template <int kCount>
+  __device__ Values<kCount> load(int first) const {
+    return weigh(Row<const T>::template load<kCount>(first));
+  }
+};
+
+// What a row comes to.
+struct Outcome {
+  static constexpr int kUndecided = -1;
+
+  Weigh weigh;
+  float total;  // Of the weights.
+  int token;
+};
+
+constexpr uint32_t kSignBit = 0x80000000;
+
+// An integer that orders as `x` does, with NaN as -inf and -0 as 0.
+__device__ inline uint32_t key_of(float x) {
+  const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0);
+  return bits & kSignBit ? ~bits : bits | kSignBit;
+}
+
+__device__ inline float value_of(uint32_t key) {
+  return __uint_as_float(key & kSignBit ? key ^ kSignBit : ~key);
+}

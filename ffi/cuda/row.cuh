@@ -75,12 +75,6 @@ struct Row {
     return x;
   }
 
-  // A whole warp asks for the segment of `first` to be brought into L2.
-  __device__ void prefetch(int first) const {
-    const int index = first / kSegment * kSegment + lane_index() * kPerLane;
-    if (index < size) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + index));
-  }
-
   template <int kCount>
   __device__ void store(int first, const Values<kCount>& x) const {
     T* own = data + first;

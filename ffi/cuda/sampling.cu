@@ -54,9 +54,6 @@ __global__ void __launch_bounds__(kThreads, 4) filter_and_draw(Batch batch) {
   const int64_t i = team::row();
   const int size = batch.vocabulary;
   const Row<const T> row = {static_cast<const T*>(batch.logits) + i * size, size};
-#ifndef NOPF
-  row.prefetch(first_token_of(team::rank()));  // While the settings are on their way.
-#endif
   float2 uniform = {0, 0};
   if (batch.uniforms) uniform = {batch.uniforms[2 * i], batch.uniforms[2 * i + 1]};
   const Settings settings =

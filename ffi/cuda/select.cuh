@@ -9,53 +9,59 @@
 // An integer, so that sums do not depend on the order of the atomics.
 using Mass = unsigned long long;
 
-struct KeyRange {
-  uint32_t low, high;
+template <class T>
+struct Range {
+  T low, high;
 
-  __device__ bool contains(uint32_t key) const { return key - low <= high - low; }
+  // NaN is in every range, and everything is within a bound that is NaN.
+  __device__ bool contains(T x) const { return !(x < low) & !(x > high); }
 };
 
-// Masses by bin. A block tallies its own, and adds them to the leader's for all to read.
+// Masses by bin, one bin to a thread. A block tallies its own, and adds them to the leader's for
+// all to read.
 class Histogram {
  public:
   static constexpr int kBits = 8;
-  static constexpr int kBins = 1 << kBits;
-  static_assert(kBins == kThreads);
+  static_assert(1 << kBits == kThreads);
 
   // It can be used after the next `team::sync`.
   __device__ Histogram() {
-    bins().own[threadIdx.x] = 0;
+    bins().low[threadIdx.x] = bins().high[threadIdx.x] = 0;
     for (auto& merged : bins().merged) merged[threadIdx.x] = 0;
   }
 
-  // Shared memory has no 64-bit add but a compare-and-swap loop, so this carries by hand.
-  __device__ void add(int bin, Mass mass) const {
-    uint32_t* words = reinterpret_cast<uint32_t*>(&bins().own[bin]);
-    const uint32_t low = mass;
-    const uint32_t high = (mass + atomicAdd(&words[0], low)) >> 32;
-    if (high) atomicAdd(&words[1], high);
+  // Shared memory adds 64 bits only by compare-and-swap, so this carries by hand.
+  template <int kCount>
+  __device__ void add(const int (&bin)[kCount], const Mass (&mass)[kCount]) const {
+    uint32_t high[kCount], any = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      high[i] = (mass[i] + atomicAdd(&bins().low[bin[i]], static_cast<uint32_t>(mass[i]))) >> 32;
+      any |= high[i];
+    }
+    if (!any) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) atomicAdd(&bins().high[bin[i]], high[i]);
   }
 
   // The team's mass in this thread's bin. The histogram is then empty.
   __device__ Mass collect() {
     const int bin = threadIdx.x;
-    Mass* merged = team::in_block(team::kLeader, bins().merged[round_]);
+    Mass& merged = team::in_block(team::kLeader, bins().merged[round_][bin]);
     __syncthreads();
-    if (bins().own[bin]) {
-      atomicAdd(&merged[bin], bins().own[bin]);
-      bins().own[bin] = 0;
-    }
+    if (const Mass own = Mass{bins().high[bin]} << 32 | bins().low[bin]) atomicAdd(&merged, own);
+    bins().low[bin] = bins().high[bin] = 0;
     team::sync();
     // Of three buffers, one is being read, one may be added to already, and one is free to clear.
     bins().merged[(round_ + 2) % 3][bin] = 0;
     round_ = (round_ + 1) % 3;
-    return merged[bin];
+    return merged;
   }
 
  private:
   struct Bins {
-    Mass own[kBins];
-    Mass merged[3][kBins];
+    uint32_t low[kThreads], high[kThreads];
+    Mass merged[3][kThreads];
   };
 
   __device__ static Bins& bins() {
@@ -66,8 +72,8 @@ class Histogram {
   int round_ = 0;
 };
 
-// A ring of a thread's latest keys that were in range. While it holds all of them, no pass has to
-// read the row again.
+// A ring of a thread's latest values that were in range. While it holds all of them, no pass has
+// to read the row again.
 struct Recent {
   static constexpr int kCapacity = 16;
 
@@ -75,25 +81,77 @@ struct Recent {
 
   __device__ bool is_whole() const { return count < kCapacity; }
 
-  __device__ uint32_t& operator[](int i) const {
-    __shared__ uint32_t keys[kCapacity][kThreads];
-    return keys[i & (kCapacity - 1)][threadIdx.x];
+  __device__ float& operator[](int i) const {
+    __shared__ float values[kCapacity][kThreads];
+    return values[i & (kCapacity - 1)][threadIdx.x];
   }
 };
 
-// A key that cuts off the fewest of the highest keys in `range` whose mass reaches the goal. Equal
-// keys stay together. `Order` has:
+// One pass of `select`. Its bins split `keys` evenly, from the top down.
+template <class Order>
+struct Pass {
+  const Order& order;
+  const Histogram& histogram;
+  Range<uint32_t> keys;
+
+  __device__ int shift() const { return max(32 - __clz(keys.high - keys.low) - Histogram::kBits, 0); }
+
+  __device__ Range<uint32_t> keys_of_bin(int bin) const {
+    const uint32_t high = keys.high - (bin << shift());
+    return {high - min(high - keys.low, (1u << shift()) - 1), high};
+  }
+
+  // A few at a time and without a branch, so that the atomics overlap.
+  __device__ void tally(const Recent& recent, int start) const {
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (; start < recent.count; start += kAtOnce) {
+      int bin[kAtOnce];
+      Mass mass[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const uint32_t key = order.key(start + i < recent.count ? recent[start + i] : NAN);
+        bin[i] = keys.contains(key) ? (keys.high - key) >> shift() : lane_index();
+        mass[i] = keys.contains(key) ? order.mass(key) : 0;
+      }
+      histogram.add(bin, mass);
+    }
+  }
+
+  template <class T>
+  __device__ void tally(const Row<T>& row, float own_max, Recent& recent) const {
+    if (recent.is_whole()) return tally(recent, 0);
+    const Range<float> values = order.values_around(keys);
+    recent.count = 0;
+    if (own_max < values.low) return;
+    for_own_segments(row.size, [&](int first) {
+      const Values<kPerLane> x = row.template load<kPerLane>(first);
+#pragma unroll
+      for (int part = 0; part < kPerLane; part += Recent::kCapacity) {
+        const int start = recent.count;
+#pragma unroll
+        for (int i = part; i < part + Recent::kCapacity; ++i) {
+          recent[recent.count] = x.at[i];
+          recent.count += values.contains(x.at[i]);
+        }
+        tally(recent, start);
+      }
+    });
+  }
+};
+
+// A key that cuts off the fewest of the highest `keys` whose mass reaches the goal. Equal keys stay
+// together. `own_max` is the largest of this thread's values, and `Order` has:
 //
-//   key(x)       never smaller for a larger x;
-//   mass(key)    at least 1, and never smaller for a larger key;
-//   goal(total)  from 1 to the total mass in the range, which must not be empty.
-//
-// `own_max` is the largest of this thread's values.
+//   key(x)               never smaller for a larger x, and below `keys` for NaN;
+//   values_around(keys)  a range that holds at least the values with those keys;
+//   mass(key)            never smaller for a larger key;
+//   goal(total)          from 1 to the total mass in `keys`, which must not be 0.
 template <class T, class Order>
-__device__ uint32_t select(const Row<T>& row, float own_max, const Order& order, KeyRange range,
-                           Histogram& histogram) {
+__device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
+                           Range<uint32_t> keys, Histogram& histogram) {
   struct Boundary {
-    KeyRange range;
+    Range<uint32_t> keys;
     Mass goal;
     bool is_found;
   };
@@ -102,49 +160,22 @@ __device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
   Recent recent;
   Mass goal = 0;
 #pragma unroll 1
-  for (int pass = 0; pass < 32 / Histogram::kBits; ++pass) {
-    const int shift = max(32 - __clz(range.high - range.low) - Histogram::kBits, 0);
-    const auto tally_from = [&](int start) {
-#pragma unroll 1
-      for (int i = start; i < recent.count; ++i) {
-        const uint32_t key = recent[i];
-        if (range.contains(key)) histogram.add((range.high - key) >> shift, order.mass(key));
-      }
-    };
-    if (recent.is_whole()) {
-      tally_from(0);
-    } else if (order.key(own_max) >= range.low) {
-      recent.count = 0;
-      for_own_segments(row.size, [&](int first) {
-        const Values<kPerLane> x = row.template load<kPerLane>(first);
-#pragma unroll
-        for (int part = 0; part < kPerLane; part += Recent::kCapacity) {
-          const int start = recent.count;
-#pragma unroll
-          for (int i = part; i < part + Recent::kCapacity; ++i) {
-            const uint32_t key = order.key(x.at[i]);
-            recent[recent.count] = key;
-            recent.count += range.contains(key);
-          }
-          tally_from(start);
-        }
-      });
-    }
-
+  for (int bits = 0; bits < 32; bits += Histogram::kBits) {
+    const Pass<Order> pass = {order, histogram, keys};
+    pass.tally(row, own_max, recent);
     const Mass mass = histogram.collect();
     const Scan<Mass> higher = block_scan(mass);
-    if (pass == 0) goal = order.goal(higher.total);
+    if (bits == 0) goal = order.goal(higher.total);
     if (higher.before < goal && goal <= higher.before + mass) {
-      const uint32_t high = range.high - (threadIdx.x << shift);
-      const uint32_t low = high - min(high - range.low, (1u << shift) - 1);
+      const Range<uint32_t> bin = pass.keys_of_bin(threadIdx.x);
       const Mass rest = goal - higher.before;
-      const bool needs_whole_bin = mass < rest + order.mass(low);
-      boundary = {{low, high}, rest, needs_whole_bin || low == high};
+      const bool needs_whole_bin = mass < rest + order.mass(bin.low);
+      boundary = {bin, rest, needs_whole_bin || bin.low == bin.high};
     }
     __syncthreads();
-    range = boundary.range;
+    keys = boundary.keys;
     goal = boundary.goal;
     if (boundary.is_found) break;
   }
-  return range.low;
+  return keys.low;
 }

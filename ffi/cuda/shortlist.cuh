@@ -6,8 +6,8 @@
 #include "survey.cuh"
 #include "weights.cuh"
 
-// A floor for this many logits lets under `kThreads` through, unless many tie.
-constexpr int kShortlistAim = 100;
+constexpr int kLargestShortlistK = kThreads / 2;
+constexpr int kShortlistAim = 100;  // Without top-k. A floor for this many lets about 150 through.
 
 struct Entry {
   float logit;
@@ -61,29 +61,31 @@ __device__ bool gather(const Row<const T>& row, float floor, Bag<Entry>& entries
 struct Sorted {
   float descending[kThreads];
   Entry by_token[kThreads];
+  int ties[kThreads];
 
+  // Each thread counts the entries before its own. Sign bits add up quicker than comparisons.
   __device__ void fill(const Bag<Entry>& entries) {
     Entry own = {-INFINITY, 0};
-    int larger = threadIdx.x, earlier = threadIdx.x;
+    uint32_t larger = threadIdx.x, earlier = threadIdx.x;
     if (threadIdx.x < entries.count) {
       own = entries.items[threadIdx.x];
       larger = earlier = 0;
 #pragma unroll 8
       for (int i = 0; i < entries.count; ++i) {
-        const Entry other = entries.items[i];
-        const bool is_earlier = other.token < own.token;
-        earlier += is_earlier;
-        larger += (other.logit > own.logit) | ((other.logit == own.logit) & is_earlier);
+        larger += __float_as_uint(own.logit - entries.items[i].logit) >> 31;
+        earlier += static_cast<uint32_t>(entries.items[i].token - own.token) >> 31;
       }
     }
-    descending[larger] = own.logit;
+    ties[threadIdx.x] = 0;
+    __syncthreads();
+    descending[larger + atomicAdd(&ties[larger], 1)] = own.logit;
     by_token[earlier] = own;
     __syncthreads();
   }
 };
 
 // Filters and draws among the logits that reach `floor`. It is undecided if they do not fit, or
-// if the filters may keep others. Without top-k, `whole.total` must be the mass of the whole row.
+// if the filters may keep others. `whole` is the outcome so far.
 template <class T>
 __device__ Outcome draw_from_shortlist(const Row<const T>& row, const Settings& settings,
                                        float2 uniform, float floor, const Outcome& whole) {
@@ -119,7 +121,7 @@ __device__ Outcome draw_alone(const Row<const T>& row, const Settings& settings,
   Outcome outcome = {weigh, 0, Outcome::kUndecided};
   if (weigh.best == -INFINITY) return {weigh, 0, 0};
 
-  if (settings.top_k == 0) {
+  if (settings.needs_whole_mass()) {
     const auto mass_of = [&](int i) { return segment_sum(i) * weigh(segment_best(i)); };
     const Pick segment = pick_segment(row.size, mass_of, uniform.x);
     if (!settings.has_filter()) {
@@ -127,9 +129,10 @@ __device__ Outcome draw_alone(const Row<const T>& row, const Settings& settings,
       return {weigh, segment.total, token};
     }
     outcome.total = segment.total;
+    if (settings.top_p * outcome.total > kThreads && settings.min_p == 0) return outcome;
   }
   const float floor = surveyed_floor(settings.top_k > 0 ? settings.top_k : kShortlistAim, weigh.best);
   if (settings.top_k > 0) outcome.weigh.min_logit = floor;
-  if (settings.top_k > kThreads) return outcome;
+  if (settings.top_k > kLargestShortlistK) return outcome;
   return draw_from_shortlist(row, settings, uniform, floor, outcome);
 }

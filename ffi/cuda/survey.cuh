@@ -1,5 +1,5 @@
 // The first pass over a row of logits, and for most rows the only one. It leaves the team's leader
-// with each thread's maximum and, unless top-k makes it needless, each segment's mass.
+// with each thread's maximum and, if the settings need it, each segment's mass.
 #pragma once
 
 #include "draw.cuh"
@@ -21,7 +21,7 @@ __device__ inline float& segment_best(int segment) {
 // Returns the largest of this thread's logits.
 template <class T>
 __device__ float survey(const Row<const T>& row, const Settings& settings, team::Mailbox& mailbox) {
-  const bool sums = settings.top_k == 0;
+  const bool sums = settings.needs_whole_mass();
   float own_max = -INFINITY;
   mailbox.await_team();
   for_own_segments(row.size, [&](int first) {

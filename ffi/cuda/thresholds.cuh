@@ -17,25 +17,40 @@ struct ByCount {
   int k;
 
   __device__ uint32_t key(float x) const { return key_of(x) >> kUnusedBits; }
+  __device__ float lowest_with(uint32_t key) const { return value_of(key << kUnusedBits); }
   __device__ Mass mass(uint32_t) const { return 1; }
   __device__ Mass goal(Mass total) const { return min(Mass(k), total); }
+
+  __device__ Range<float> values_around(Range<uint32_t> keys) const {
+    return {lowest_with(keys.low), lowest_with(keys.high + 1)};
+  }
 };
 
 // Sums weights, in fixed point. Their bits are the keys: those are close to linear in the logit,
 // which spreads a row over the bins.
 struct ByWeight {
-  static constexpr float kUnit = 0x1p-40f;
+  static constexpr float kUnitsInWhole = 0x1p40f;
 
   Weigh weigh;
   float p;
   float whole;  // The mass that `p` is a share of, or 0 if that is all in the range.
+  float units = kUnitsInWhole / fmaxf(whole, 1);
 
   __device__ uint32_t key(float x) const { return __float_as_uint(weigh(x)); }
-  __device__ Mass mass(uint32_t key) const { return __uint_as_float(key) * (1 / kUnit); }
+  __device__ Mass mass(uint32_t key) const { return __float2ull_rn(__uint_as_float(key) * units); }
 
   __device__ Mass goal(Mass total) const {
-    const double share = double{p} * (whole > 0 ? double{whole} / kUnit : total);
+    const double share = double{p} * (whole > 0 ? double{whole} * units : total);
     return min(max(__double2ull_ru(share), Mass{1}), total);
+  }
+
+  __device__ Range<float> values_around(Range<uint32_t> keys) const {
+    constexpr float kMargin = 1e-4;  // Far more than the errors of the logarithm and the power.
+    const auto gap = [&](uint32_t key, float margin) {
+      return (__log2f(__uint_as_float(key)) + margin) / weigh.scale;
+    };
+    return {__fadd_rd(weigh.best, gap(keys.low, -kMargin)),
+            __fadd_ru(weigh.best, gap(keys.high, kMargin))};
   }
 };
 
@@ -49,16 +64,16 @@ __device__ Outcome draw_together(const Row<const T>& row, const Settings& settin
   Weigh weigh = undecided.weigh;
   if (settings.top_k > 0) {
     const ByCount<T> order = {settings.top_k};
-    const KeyRange range = {order.key(weigh.min_logit), order.key(weigh.best)};
-    weigh.min_logit = value_of(select(row, own_max, order, range, histogram) << order.kUnusedBits);
+    const Range<uint32_t> keys = {order.key(weigh.min_logit), order.key(weigh.best)};
+    weigh.min_logit = order.lowest_with(select(row, own_max, order, keys, histogram));
   }
   if (settings.top_p < 1) {
-    // All the tokens that are lighter than this hold less than top-p drops.
-    const float negligible = (1 - settings.top_p) * undecided.total / (2 * row.size);
-    const float lightest = fmaxf(fmaxf(negligible, weigh(weigh.min_logit)), ByWeight::kUnit);
-    const KeyRange range = {__float_as_uint(lightest), __float_as_uint(1)};
     const ByWeight order = {weigh, settings.top_p, undecided.total};
-    weigh.min_weight = __uint_as_float(select(row, own_max, order, range, histogram));
+    // The tokens that are lighter than this hold less between them than top-p drops.
+    const float negligible = (1 - settings.top_p) * undecided.total / (2 * row.size);
+    const float lightest = fmaxf(fmaxf(negligible, weigh(weigh.min_logit)), 1 / order.units);
+    const Range<uint32_t> keys = {__float_as_uint(lightest), __float_as_uint(1)};
+    weigh.min_weight = __uint_as_float(select(row, own_max, order, keys, histogram));
   }
   weigh.min_weight = fmaxf(weigh.min_weight, settings.min_p);
 

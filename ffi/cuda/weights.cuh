@@ -22,6 +22,7 @@ struct Settings {
   }
 
   __device__ bool has_filter() const { return top_k > 0 || top_p < 1 || min_p > 0; }
+  __device__ bool needs_whole_mass() const { return !has_filter() || (top_k == 0 && top_p < 1); }
 };
 
 // `exp((x - best) / temperature)` for a logit that passes both thresholds, and else 0.

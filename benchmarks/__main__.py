@@ -44,7 +44,9 @@ def main() -> None:
         parser.error("JAX sees no GPU")
     with options.out.open("a"):  # A path that cannot be written fails now, not after the run.
         pass
-    results = suite.run([w for w in suite.workloads if w.case.op.__name__ in (options.ops or known)])
+    results = suite.run(
+        [w for w in suite.workloads if w.case.op.__name__ in (options.ops or known)]
+    )
     options.out.write_text(page.to_json(results))
     print(suite.tables(results))
 

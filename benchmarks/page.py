@@ -26,7 +26,9 @@ def conditions(*peers: str) -> Results:
     return {
         "device": jax.devices()[0].device_kind,
         "date": datetime.date.today().isoformat(),
-        "versions": {name: importlib.metadata.version(distributions[name][0]) for name in installed},
+        "versions": {
+            name: importlib.metadata.version(distributions[name][0]) for name in installed
+        },
     }
 
 

@@ -1,55 +1,102 @@
-"""Generates text greedily with a Llama-architecture model that runs on pallas-ops."""
+"""Generates text with a Llama-architecture model that runs on pallas-ops."""
 
 import argparse
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from tokenizers import Tokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import checkpoint, llama
+from examples import checkpoint, decoding, llama, speculation
 
 DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
+SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="Hugging Face name, or folder",
-    )
+    add("--model", help=f"Hugging Face name, or folder (default: {SMALL}; with --draft, {LARGER})")
     add("--prompt", default="Why is the sky blue?", help="the user's message")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--max-new-tokens", type=int, default=64, help="stop after this many")
+    add("--max-new-tokens", type=int, default=64, help="stop after this many (default: 64)")
+    add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, else f32")
     add(
-        "--dtype",
-        choices=DTYPES,
-        help="of weights and activations; None is bf16 on a GPU, else f32",
+        "--implementation",
+        choices=["pallas", "cuda", "xla", "interpret"],
+        help="default: the fastest",
     )
-    add("--implementation", choices=["pallas", "xla", "interpret"], help="None is the fastest")
+    add = parser.add_argument_group("sampling").add_argument
+    add("--temperature", type=float, help="0 is greedy (default: 0, or 1 with a filter)")
+    add("--top-k", type=int, help="keep this many tokens")
+    add("--top-p", type=float, help="keep the fewest tokens that hold this share of the mass")
+    add("--min-p", type=float, help="keep tokens at least this fraction as likely as the best")
+    add("--seed", type=int, default=0, help="from 0 to 2**31 - 1 (default: 0)")
+    add = parser.add_argument_group("speculative decoding").add_argument
+    add(
+        "--draft",
+        nargs="?",
+        const=SMALL,
+        metavar="MODEL",
+        help=f"a smaller model with the same tokenizer (alone: {SMALL})",
+    )
+    add("--draft-tokens", type=int, default=4, help="drafts a step, 1 to 64 (default: 4)")
+
     options = parser.parse_args(arguments)
     if options.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {options.max_new_tokens}")
+    if not 1 <= options.draft_tokens <= 64:
+        parser.error(f"--draft-tokens must be from 1 to 64, got {options.draft_tokens}")
+    if not 0 <= options.seed < 2**31:
+        parser.error(f"--seed must be from 0 to 2**31 - 1, got {options.seed}")
+    if options.model is None:
+        options.model = SMALL if options.draft is None else LARGER
     return options
 
 
+def sampling_of(options: argparse.Namespace) -> decoding.Sampling:
+    filters = options.top_k, options.top_p, options.min_p
+    default = 0.0 if filters == (None, None, None) else 1.0
+    temperature = default if options.temperature is None else options.temperature
+    sampling = decoding.Sampling(temperature, *filters)
+    # A bad value is refused here, and not after the download.
+    jax.eval_shape(lambda: po.sample(jax.random.key(0), jnp.zeros(1), **sampling._asdict()))
+    return sampling
+
+
+def load_draft(name: str, dtype: str, tokenizer: Tokenizer) -> llama.Model:
+    folder = checkpoint.locate(name)
+    if checkpoint.load_tokenizer(folder).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(f"the draft model {name} has another vocabulary than the model")
+    return checkpoint.load_model(folder, DTYPES[dtype])
+
+
+def timed(function: Any, *arguments: Any, **static: Any) -> tuple[Any, float, Any]:
+    """The result of a jitted function, its seconds without compiling, and its ops."""
+    explanation = po.explain(function, *arguments, **static)
+    compiled = function.lower(*arguments, **static).compile()
+    jax.block_until_ready(arguments)
+    start = time.perf_counter()
+    result = jax.block_until_ready(compiled(*arguments))
+    return result, time.perf_counter() - start, explanation
+
+
 def generate(options: argparse.Namespace) -> None:
-    device = jax.devices()[0]
+    device, sampling = jax.devices()[0], sampling_of(options)
     dtype = options.dtype or ("f32" if device.platform == "cpu" else "bf16")
     folder = checkpoint.locate(options.model)
     model, tokenizer = (
         checkpoint.load_model(folder, DTYPES[dtype]),
         checkpoint.load_tokenizer(folder),
     )
+    draft = None if options.draft is None else load_draft(options.draft, dtype, tokenizer)
 
     chat = None if options.raw else checkpoint.as_chat(folder, options.prompt)
     ids = tokenizer.encode(chat or options.prompt, add_special_tokens=chat is None).ids
@@ -63,20 +110,24 @@ def generate(options: argparse.Namespace) -> None:
 
     # By default a GPU multiplies f32 matrices in TF32.
     with jax.default_matmul_precision("highest" if dtype == "f32" else "default"):
-        prompt = jnp.array(ids, jnp.int32)
-        state = llama.prefill(model, prompt, options.max_new_tokens)
-        decode = llama.decode.lower(model, state).compile()
-        jax.block_until_ready(state)
-        start = time.perf_counter()
-        state = jax.block_until_ready(decode(model, state))
-        seconds = time.perf_counter() - start
+        prompt, acceptance = jnp.array(ids, jnp.int32), ""
+        prefill = model, prompt, options.max_new_tokens, sampling, options.seed
+        text = decoding.prefill(*prefill)
+        if draft is None:
+            text, seconds, ops = timed(decoding.decode, model, text, sampling=sampling)
+        else:
+            state = speculation.start(draft, prompt, text)
+            settings = {"drafts": options.draft_tokens, "sampling": sampling}
+            state, seconds, ops = timed(speculation.decode, model, draft, state, **settings)
+            text, accepted, drafted = state.text, int(state.accepted), int(state.drafted)
+            share = accepted / max(drafted, 1)
+            acceptance = f"Acceptance rate {share:.0%}: {accepted} of {drafted} drafts\n"
 
-    new_tokens = state.tokens[len(ids) : int(state.length)].tolist()
+    new_tokens = text.tokens[len(ids) : int(text.length)].tolist()
     print(f"{options.prompt}{'' if chat is None else '\n\n'}{tokenizer.decode(new_tokens)}\n")
     rate = (len(new_tokens) - 1) / seconds  # The first one came from the prefill.
-    print(f"{len(new_tokens)} new tokens, {rate:.1f} tokens/s ({dtype}, {device.device_kind})\n")
-    print(f"Prefill:\n{po.explain(llama.prefill, model, prompt, options.max_new_tokens)}\n")
-    print(f"Decode:\n{po.explain(llama.decode, model, state)}")
+    print(f"{len(new_tokens)} new tokens, {rate:.1f} tokens/s ({dtype}, {device.device_kind})")
+    print(f"{acceptance}\nPrefill:\n{po.explain(decoding.prefill, *prefill)}\n\nDecode:\n{ops}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

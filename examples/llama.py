@@ -1,12 +1,11 @@
-"""A Llama-architecture model on pallas-ops, with a KV cache and its decode loop on the device."""
+"""A Llama-architecture model on pallas-ops, with a KV cache."""
 
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 import pallas_ops as po
 
@@ -87,40 +86,3 @@ def _attend(
     is_visible = jnp.arange(len(keys)) <= positions[:, None]
     heads = jax.nn.dot_product_attention(q, keys, values, mask=is_visible[None])
     return heads.reshape(len(x), -1) @ layer.attention_out.T, (keys, values)
-
-
-class Decoding(NamedTuple):
-    """`tokens[:length]` is the text so far. Its last token is not yet in the cache."""
-
-    tokens: Array
-    length: Array
-    cache: KVCache
-
-
-@partial(jax.jit, static_argnames="max_new_tokens")
-def prefill(model: Model, prompt: Array, max_new_tokens: int) -> Decoding:
-    """Reads the prompt and picks the first new token."""
-    tokens = jnp.pad(prompt, (0, max_new_tokens))
-    return _extend(
-        model, Decoding(tokens, jnp.int32(len(prompt)), empty_cache(model, len(tokens))), prompt
-    )
-
-
-@partial(jax.jit, donate_argnames="state")
-def decode(model: Model, state: Decoding) -> Decoding:
-    """Adds tokens until a stop token, or until `state.tokens` is full."""
-
-    def last_token(state: Decoding) -> Array:
-        return lax.dynamic_slice_in_dim(state.tokens, state.length - 1, 1)
-
-    def goes_on(state: Decoding) -> Any:
-        has_stopped = (last_token(state) == jnp.array(model.config.stop_tokens, jnp.int32)).any()
-        return (state.length < len(state.tokens)) & ~has_stopped
-
-    return lax.while_loop(goes_on, lambda state: _extend(model, state, last_token(state)), state)
-
-
-def _extend(model: Model, state: Decoding, uncached: Array) -> Decoding:
-    hidden, cache = forward(model, uncached, state.length - len(uncached), state.cache)
-    token = lax.argmax(logits(model, hidden[-1]), 0, jnp.int32)
-    return Decoding(state.tokens.at[state.length].set(token), state.length + 1, cache)

@@ -23,6 +23,10 @@ def architecture_of(capability: tuple[int, int]) -> str:
     return "sm_90a" if capability == gpu.HOPPER else "sm_{}{}".format(*capability)
 
 
+def default_architecture() -> str:
+    return architecture_of(gpu.compute_capability())
+
+
 @dataclass(frozen=True, eq=False)
 class Library:
     """The handlers in `source`, for the default device. Their symbols start with `pallas_ops_`."""
@@ -48,13 +52,13 @@ class Library:
         **attributes: Any,
     ) -> Sequence[Array]:
         """Calls a handler. `aliases` maps operands to the results that overwrite them."""
-        target = _register(self.source, _architecture(), handler)
+        target = _register(self.source, default_architecture(), handler)
         call = jax.ffi.ffi_call(target, results, input_output_aliases=dict(aliases or {}))
         return call(*(compat.unsliced(operands) if aliases else operands), **attributes)
 
     def _obstacle(self) -> str | None:
         """What is known to stand in the way, short of compiling."""
-        architecture = _architecture()
+        architecture = default_architecture()
         try:
             if not os.path.exists(cache.path_of(self.source, architecture)):
                 compiler.find_nvcc()
@@ -63,16 +67,12 @@ class Library:
         return self._failures.get(architecture)
 
     def _load(self) -> str | None:
-        architecture = _architecture()
+        architecture = default_architecture()
         try:
             _open(self.source, architecture)
         except BuildError as error:
             self._failures[architecture] = str(error)
         return self._failures.get(architecture)
-
-
-def _architecture() -> str:
-    return architecture_of(gpu.compute_capability())
 
 
 @functools.cache
@@ -88,6 +88,6 @@ def _open(source: Path, architecture: str) -> ctypes.CDLL:
 def _register(source: Path, architecture: str, handler: str) -> str:
     symbol = f"pallas_ops_{handler}"
     function = getattr(_open(source, architecture), symbol)
-    target = f"{symbol}_{architecture}"
+    target = f"{symbol}_{cache.path_of(source, architecture).stem}"
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="CUDA")
     return target

@@ -6,21 +6,32 @@ from collections.abc import Sequence
 
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.command import check
+from pallas_ops.ffi.command import architecture, build
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pallas_ops")
+    commands = parser.add_subparsers(dest="command", required=True)
     summary = "Run each op's kernel against its reference: on the GPU, or else interpreted."
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "check", help=summary, description=summary
+    checking = commands.add_parser("check", help=summary, description=summary)
+    checking.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
+    summary = "Compile the CUDA kernels into their cache now, not at first use."
+    commands.add_parser("build", help=summary, description=summary).add_argument(
+        "architectures",
+        nargs="*",
+        type=architecture,
+        metavar="architecture",
+        help="such as sm_80 or sm_120 (default: this GPU's, or sm_90a without one)",
     )
-    command.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
-    ops = parser.parse_args(arguments).ops
+    options = parser.parse_args(arguments)
+    if options.command == "build":
+        return 0 if build(options.architectures) else 1
 
     known = sorted({case.op.__name__ for case in CASES})
-    if unknown := [op for op in ops if op not in known]:
-        command.error(f"unknown op {unknown[0]!r}; choose from {', '.join(known)}")
-    return 0 if check([case for case in CASES if case.op.__name__ in (ops or known)]) else 1
+    if unknown := [op for op in options.ops if op not in known]:
+        checking.error(f"unknown op {unknown[0]!r}; choose from {', '.join(known)}")
+    chosen = [case for case in CASES if case.op.__name__ in (options.ops or known)]
+    return 0 if check(chosen) else 1
 
 
 if __name__ == "__main__":

@@ -70,7 +70,9 @@ def verify_chain_sampling(
     drafts = jnp.concatenate([candidates[..., 1:], jnp.full_like(candidates[..., :1], -1)], -1)
     p = _mass(_entry(target_probs, drafts))
     is_lucky = (p > 0) & (uniform <= p / max(threshold_acc, 1e-9))
-    accepted = _count_leading((drafts >= 0) & (drafts < size) & ((p >= threshold_single) | is_lucky))
+    accepted = _count_leading(
+        (drafts >= 0) & (drafts < size) & ((p >= threshold_single) | is_lucky)
+    )
 
     target, rejected = _row(target_probs, accepted), _entry(drafts, accepted)
     residual = target

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+os.environ.setdefault("PALLAS_OPS_CACHE", str(Path(__file__).parents[1] / "build" / "cuda"))
 
 import jax
 import pytest
@@ -28,10 +29,26 @@ _REFERENCES = [
     pytest.param("xla", marks=pytest.mark.reference),
     pytest.param("xla", marks=pytest.mark.gpu, id="xla_on_gpu"),
 ]
-_KERNELS = [
-    pytest.param("interpret", marks=pytest.mark.interpret),
-    pytest.param("pallas", marks=pytest.mark.gpu),
-]
+_KERNELS = {
+    "pallas": [
+        pytest.param("interpret", marks=pytest.mark.interpret),
+        pytest.param("pallas", marks=pytest.mark.gpu),
+    ],
+    "cuda": [pytest.param("cuda", marks=pytest.mark.gpu)],
+}
+_EVERY_KERNEL = [kernel for kernels in _KERNELS.values() for kernel in kernels]
+
+
+def pytest_collection_modifyitems(items):
+    """A test runs on the kind of kernel that its `case` has, or else its module's `KERNEL`."""
+
+    def applies(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        kind = given["case"].kernel if "case" in given else getattr(item.module, "KERNEL", "pallas")
+        name = given.get("kernel") or given.get("implementation")
+        return name not in {k.values[0] for k in _EVERY_KERNEL if k not in _KERNELS[kind]}
+
+    items[:] = filter(applies, items)
 
 
 def pytest_runtest_setup(item):
@@ -54,13 +71,13 @@ def _no_races(capsys):
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 
-@pytest.fixture(params=_KERNELS)
+@pytest.fixture(params=_EVERY_KERNEL)
 def kernel(request):
     """The kernel, interpreted and on the GPU. Named, it either runs or raises."""
     return request.param
 
 
-@pytest.fixture(params=[*_REFERENCES, *_KERNELS])
+@pytest.fixture(params=[*_REFERENCES, *_EVERY_KERNEL])
 def implementation(request):
     return request.param
 

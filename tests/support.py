@@ -1,5 +1,6 @@
 """Assertions and inputs that several test files share."""
 
+import inspect
 import re
 from collections import Counter
 from pathlib import Path
@@ -12,12 +13,28 @@ import pytest
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.compare import error
 
-each_case = pytest.mark.parametrize("case", CASES, ids=str)
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
-each_op = pytest.mark.parametrize("case", FIRST_CASES, ids=lambda case: case.op.__name__)
 
-SHARED = {"weight", "weight1", "weight2", "bias", "cache"}
+SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key"}
 """The arguments that every row shares."""
+
+TARGETS = {"pallas": 'call_target="mosaic_gpu', "cuda": 'call_target="pallas_ops_'}
+
+
+def each(cases, where=lambda case: True):
+    return pytest.mark.parametrize("case", list(filter(where, cases)), ids=str)
+
+
+def is_pallas(case):
+    return case.kernel == "pallas"
+
+
+def row_count(case, count):
+    """`num_rows`, for an op that takes it."""
+    return {"num_rows": count} if "num_rows" in inspect.signature(case.op).parameters else {}
+
+
+each_case, each_op = each(CASES), each(FIRST_CASES)
 
 
 def assert_agree(got, want):
@@ -47,10 +64,10 @@ def golden(file, case=None):
 
 
 def instructions(compiled):
-    """How often a compiled program does each thing that costs time. A kernel is "mosaic_gpu"."""
+    """How often a compiled program does each thing that costs time. A kernel goes by its kind."""
     entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
     names = [
-        "mosaic_gpu" if 'custom_call_target="mosaic_gpu' in line else match[1]
+        next((kind for kind, target in TARGETS.items() if target in line), match[1])
         for line in entry.splitlines()
         if (match := re.search(r" = .*? ([a-z][\w-]*)\(", line))
     ]

@@ -1,5 +1,7 @@
 """`python -m pallas_ops check`, and the comparison that it and the other tests rest on."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.__main__ import main
 from pallas_ops.check.cases import CASES
-from pallas_ops.check.compare import error
+from pallas_ops.check.compare import error, error_but_for_ties
 from pallas_ops.norm import kernels
 from tests.support import each_case, random
 
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.interpret
 
 
 def test_every_op_has_cases():
-    tools = {"FallbackWarning", "explain", "implementation", "rope_cache"}
+    tools = {"FallbackWarning", "Verified", "explain", "implementation", "rope_cache"}
     assert {case.op.__name__ for case in CASES} == set(po.__all__) - tools
 
 
@@ -24,7 +26,9 @@ def test_every_op_has_cases():
 def test_an_error_of_one_percent_in_any_result_fails(case):
     results = jax.tree.leaves(case.function("xla")(case.draw(5)))
     for y in results:
-        if y.dtype.itemsize > 1:  # FP8 cannot show 1%, but its scales do.
+        if y.dtype == np.int32:
+            assert error(y.at[-1].add(1), y) > 1
+        elif y.dtype.itemsize > 1:  # FP8 cannot show 1%, but its scales do.
             assert error((np.float32(y) * 1.01).astype(y.dtype), y) > 1
 
 
@@ -42,6 +46,20 @@ def test_another_dtype_or_shape_fails():
     want = random(4, 1)
     assert error(want.astype(np.float16), want) > 1
     assert error(want[:, 0], want) > 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "wrong", "passes"), [(127, 1, False), (133, 1, True), (133, 2, False)]
+)
+def test_a_tie_may_tip_one_row_in_128(rows, wrong, passes):
+    want = np.arange(rows)
+    assert (error_but_for_ties(want + (want < wrong), want) <= 1) == passes
+
+
+def test_the_command_skips_a_cuda_kernel_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(jax, "devices", partial(jax.devices, "cpu"))
+    assert main(["check", "verify_chain_greedy"]) == 0
+    assert capsys.readouterr().out.endswith("0 passed, 0 failed, 2 skipped\n")
 
 
 def test_the_command_passes(capsys):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import pallas_ops as po
-from benchmarks import report
-from benchmarks.workloads import WORKLOADS
+from benchmarks.page import PAGE
+from benchmarks.suites import SUITES, updated_page
 from pallas_ops.check.cases import CASES
 
 ROOT = Path(__file__).parents[1]
@@ -33,8 +33,9 @@ def test_the_api_page_has_every_name_and_argument(name):
 
 
 def test_the_benchmark_page_is_generated_from_the_results():
-    assert report.PAGE.read_text() == report.updated_page()
+    assert PAGE.read_text() == updated_page()
 
 
 def test_every_op_is_benchmarked():
-    assert {workload.case.op for workload in WORKLOADS} == {case.op for case in CASES}
+    timed = {workload.case.op for suite in SUITES.values() for workload in suite.workloads}
+    assert timed == {case.op for case in CASES}

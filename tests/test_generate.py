@@ -1,10 +1,12 @@
 """`examples/generate.py` on a tiny checkpoint, whole and broken."""
 
 import json
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from examples import generate
@@ -63,6 +65,76 @@ def test_prints_the_text_the_rate_and_the_implementations(folder, implementation
     assert "tokens/s" in output
     [*_, rope_line] = (line for line in output.splitlines() if "apply_rope_and_cache" in line)
     assert implementation in rope_line.split()
+
+
+@pytest.fixture
+def draft(folder, tmp_path_factory):
+    """The same model, but that it follows "d" with "a"."""
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("draft"), dirs_exist_ok=True)
+    weights = load_file(copy / "model-1.safetensors")
+    weights["lm_head.weight"][WORDS.index("a"), WORDS.index("d")] = 2
+    save_file(weights, copy / "model-1.safetensors")
+    return str(copy)
+
+
+def text(folder, capsys, *options):
+    run(folder, "--max-new-tokens", "12", *options)
+    return capsys.readouterr().out.partition("\n")[0]
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_sampling_follows_the_seed_and_the_filters(folder, draft, speculates, capsys):
+    sampled = partial(text, folder, capsys, *["--draft", draft] * speculates, "--temperature", "5")
+    greedy, first = text(folder, capsys), sampled()
+    assert sampled() == first
+    assert len({greedy, first, sampled("--seed", "1")}) == 3
+    assert (
+        sampled("--top-k", "1") == sampled("--top-p", "0.1") == sampled("--min-p", "0.9") == greedy
+    )
+
+
+@pytest.mark.parametrize(
+    ("drafts", "new", "stop", "continuation", "acceptance"),
+    [
+        (1, 4, None, "c d e f", "100%: 2 of 2"),
+        (3, 5, None, "c d e f g", "60%: 3 of 5"),
+        (20, 2, None, "c d", "100%: 1 of 1"),
+        (4, 1, None, "c", "0%: 0 of 0"),
+        (4, 9, "f", "c d e f", "40%: 2 of 5"),
+    ],
+)
+def test_a_draft_model(folder, draft, drafts, new, stop, continuation, acceptance, capsys):
+    configure(folder, eos_token_id=stop and WORDS.index(stop))
+    run(folder, "--draft", draft, "--draft-tokens", str(drafts), "--max-new-tokens", str(new))
+    output = capsys.readouterr().out
+    assert output.startswith(f"a b {continuation}\n")
+    assert f"Acceptance rate {acceptance} drafts" in output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "ops"),
+    [
+        ([], ["verify_chain_greedy"]),
+        (["--top-k", "1"], ["sampling_probs", "verify_chain_sampling"]),
+    ],
+)
+def test_a_draft_model_on_the_kernels(folder, draft, options, ops, capsys):
+    run(folder, "--draft", draft, "--max-new-tokens", "5", *options)
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first == "a b c d e f g"
+    assert [line.split()[0] for line in lines if "cuda" in line.split()] == ["sample", *ops]
+
+
+def test_a_draft_model_with_another_vocabulary(folder, draft):
+    Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>")).save(f"{draft}/tokenizer.json")
+    with pytest.raises(SystemExit, match="another vocabulary"):
+        run(folder, "--draft", draft)
+
+
+def test_a_bad_setting_is_refused_before_the_model_is_read(tmp_path):
+    with pytest.raises(SystemExit, match="top_p must be from 0 to 1, got 90"):
+        run(tmp_path / "absent", "--top-p", "90")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])

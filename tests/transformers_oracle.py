@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECORDING = Path(__file__).parent / "golden" / "transformers.npz"
 NEW_TOKENS = 32
 PROMPTS = (
@@ -32,6 +33,13 @@ ROPE_SCALINGS = {
     | _ORIGINAL,
 }
 ROPE_THETA, ROPE_DIM, ROPE_POSITIONS = 500000.0, 64, np.array([0, 1, 17, 300, 5000])
+
+FILTERS = {
+    "top_k": {"temperature": 0.7, "top_k": 20},
+    "top_p": {"temperature": 1.3, "top_p": 0.8},
+    "min_p": {"temperature": 2.0, "min_p": 0.1},
+    "all": {"temperature": 1.5, "top_k": 200, "top_p": 0.9, "min_p": 0.02},
+}
 
 
 def load(folder):
@@ -63,6 +71,16 @@ def _rope_table(scaling):
     return np.concatenate([half[0, :, : ROPE_DIM // 2] for half in halves], axis=-1)
 
 
+def _filtered(model, logits, settings):
+    """The probabilities after the processors that `generate` builds, in its own order."""
+    import torch
+    from transformers import GenerationConfig
+
+    config = GenerationConfig(do_sample=True, num_beams=1, **{"top_k": 0} | settings)
+    processors = model._get_logits_processor(config, input_ids_seq_length=1, device="cpu")
+    return processors(None, torch.tensor(logits)).softmax(-1).numpy()
+
+
 def record():
     from transformers import AutoTokenizer
 
@@ -77,6 +95,11 @@ def record():
             **inputs, max_new_tokens=NEW_TOKENS, do_sample=False
         )[0]
         arrays[f"{i}.logits"] = run(model, inputs.input_ids[0].tolist())[1][:, ::VOCABULARY_STRIDE]
+    for name, settings in FILTERS.items():
+        arrays[f"filters.{name}"] = _filtered(model, arrays["0.logits"], settings)
+    arrays["larger.tokens"] = load(LARGER).generate(
+        **tokenizer(PROMPTS[0], return_tensors="pt"), max_new_tokens=NEW_TOKENS, do_sample=False
+    )[0]
     np.savez_compressed(RECORDING, **arrays)
 
 

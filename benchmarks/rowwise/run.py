@@ -32,7 +32,10 @@ def _small(workloads: Sequence[Workload]) -> list[dict[str, Any]]:
 
     def compile_loops(job: tuple[Workload, int]) -> dict[str, timing.DeviceLoop]:
         case, rows = job[0].case, job[1]
-        return {name: timing.DeviceLoop(case.function(name), case.types(rows), case.in_place) for name in ("pallas", "xla")}
+        return {
+            name: timing.DeviceLoop(case.function(name), case.types(rows), case.in_place)
+            for name in ("pallas", "xla")
+        }
 
     jobs = [(workload, rows) for workload in workloads for rows in SMALL_ROWS]
     with ThreadPoolExecutor(8) as pool:
@@ -63,7 +66,9 @@ def _large(workload: Workload) -> dict[str, Any]:
     copies = [first, *(jax.tree.map(jnp.copy, first) for _ in range(timing.COPIES - 1))]
     contenders: dict[str, Sequence[Callable[[], Any]]] = {}
     for name, implementation in _OURS.items():
-        call = timing.Repeatable(case.function(implementation), case.types(LARGE_ROWS), case.in_place)
+        call = timing.Repeatable(
+            case.function(implementation), case.types(LARGE_ROWS), case.in_place
+        )
         contenders[name] = [call.bind(inputs) for inputs in copies]
     if importlib.util.find_spec("torch"):
         from benchmarks.rowwise import peers

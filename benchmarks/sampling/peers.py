@@ -10,7 +10,9 @@ from flashinfer import sampling
 from torch import Tensor
 
 
-def _verify_chain_sampling(candidates: Tensor, target_probs: Tensor, **unused: Any) -> dict[str, Any]:
+def _verify_chain_sampling(
+    candidates: Tensor, target_probs: Tensor, **unused: Any
+) -> dict[str, Any]:
     """It always reads a draft's probabilities. Given one-hot ones, its rule is ours."""
     drafts = candidates[:, 1:].contiguous()
     one_hot = torch.zeros_like(target_probs[:, 1:]).scatter_(-1, drafts[..., None].long(), 1)
@@ -22,9 +24,13 @@ def _verify_chain_sampling(candidates: Tensor, target_probs: Tensor, **unused: A
 def _sample(logits: Tensor, key: Any, top_k: int = 0, top_p: float = 1) -> dict[str, Any]:
     if top_k:
         draw = partial(sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p)
-        return {order: partial(draw, filter_apply_order=order) for order in ("top_k_first", "joint")}
+        return {
+            order: partial(draw, filter_apply_order=order) for order in ("top_k_first", "joint")
+        }
     if top_p < 1:
-        return {"top-p": lambda: sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p)}
+        return {
+            "top-p": lambda: sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p)
+        }
     return {
         "from logits": partial(sampling.sampling_from_logits, logits),
         "from softmax": lambda: sampling.sampling_from_probs(sampling.softmax(logits)),

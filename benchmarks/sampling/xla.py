@@ -13,6 +13,9 @@ from jax import Array, lax
 
 import pallas_ops as po
 
+TWO_LEVEL = "two-level"
+"""The forms that borrow the kernels' idea: reduce groups of tokens first, then look into a few."""
+
 _GROUP = 128
 
 
@@ -55,7 +58,9 @@ def _verify_chain(
     rejected = jnp.where(accepted < length - 1, _entry(drafts, accepted), size)
     residual = target_probs[rows, accepted]
     if draft_probs is not None:
-        residual = jnp.maximum(residual - draft_probs[rows, accepted] * (rejected < size)[:, None], 0)
+        residual = jnp.maximum(
+            residual - draft_probs[rows, accepted] * (rejected < size)[:, None], 0
+        )
         draft_probs = draft_probs.at[rows, accepted, rejected].set(_entry(p, accepted), mode="drop")
     final = draw(jnp.where(jnp.arange(size) == rejected[:, None], 0, residual), uniform_final)
     n = accepted[:, None]
@@ -99,15 +104,15 @@ def _probs_top_k(find: Any, logits: Array, top_k: int, top_p: float) -> Array:
 CHAIN = {
     "cumsum": partial(_verify_chain, _inverse_cdf),
     "Gumbel": partial(_verify_chain, _gumbel),
-    "two-level": partial(_verify_chain, _two_level_inverse_cdf),
+    TWO_LEVEL: partial(_verify_chain, _two_level_inverse_cdf),
 }
 SAMPLE_TOP_K = {
     "top_k": partial(_sample_top_k, lax.top_k),
-    "two-level": partial(_sample_top_k, _two_level_top_k),
+    TWO_LEVEL: partial(_sample_top_k, _two_level_top_k),
 }
 SAMPLE_TOP_P = {"sort": _sample_top_p}
 SAMPLE = {"Gumbel": lambda key, logits: jax.random.categorical(key, logits)}
 PROBS_TOP_K = {
     "top_k": partial(_probs_top_k, lax.top_k),
-    "two-level": partial(_probs_top_k, _two_level_top_k),
+    TWO_LEVEL: partial(_probs_top_k, _two_level_top_k),
 }

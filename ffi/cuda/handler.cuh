@@ -51,15 +51,19 @@ inline ffi::Error from_cuda(cudaError_t status) {
   return ffi::Error::Internal(std::string("pallas_ops: ") + cudaGetErrorString(status));
 }
 
+// How many blocks a cluster of `kernel` may have on this GPU, past the 8 that all of them allow.
+template <class Kernel>
+ffi::Error find_largest_cluster(Kernel kernel, int threads, int& blocks) {
+  const auto allowed = cudaFuncAttributeNonPortableClusterSizeAllowed;
+  RETURN_IF_FAILED(from_cuda(cudaFuncSetAttribute(kernel, allowed, true)));
+  const cudaLaunchConfig_t config = {dim3(1), dim3(threads)};
+  return from_cuda(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config));
+}
+
 // The blocks along the grid's y axis form a cluster.
 template <class... Parameters, class... Arguments>
 ffi::Error launch(void (*kernel)(Parameters...), dim3 grid, int threads, cudaStream_t stream,
                   Arguments... arguments) {
-  constexpr unsigned kLargestPortableCluster = 8;
-  if (grid.y > kLargestPortableCluster) {
-    RETURN_IF_FAILED(
-        from_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)));
-  }
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {1, grid.y, 1};
   const cudaLaunchConfig_t config = {grid, dim3(threads), 0, stream, &cluster, grid.y > 1};

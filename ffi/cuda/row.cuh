@@ -4,8 +4,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
-#include <type_traits>
 
 #include "team.cuh"
 
@@ -37,11 +35,31 @@ struct Values {
 };
 
 // Where a thread's value `i` lies after its first. A warp reads consecutive quads.
-__device__ constexpr int offset_of(int i) { return i / kQuad * kQuad * kWarpSize + i % kQuad; }
+__device__ constexpr int offset_of(unsigned i) { return i / kQuad * kQuad * kWarpSize + i % kQuad; }
+
+// Four elements, as the words that one load brings.
+template <class T>
+struct alignas(kQuad * sizeof(T)) QuadOf {
+  uint32_t words[sizeof(T)];
+
+  __device__ static QuadOf of_nans() {
+    QuadOf quad;
+    for (uint32_t& word : quad.words) word = UINT32_MAX;
+    return quad;
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      return T{static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)};
+    }
+  }
+};
 
 template <class T>
 struct Row {
-  using Quad = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+  using Quad = QuadOf<T>;
 
   T* data;
   int size;
@@ -59,15 +77,13 @@ struct Row {
     Values<kCount> x;
     if (is_in_quads()) {
       Quad quads[kCount / kQuad];
-      memset(quads, 0xff, sizeof(quads));  // NaN in every float type.
 #pragma unroll
       for (int i = 0; i < kCount; i += kQuad) {
-        if (offset_of(i) < left) quads[i / kQuad] = *reinterpret_cast<const Quad*>(own + offset_of(i));
+        const Quad* quad = reinterpret_cast<const Quad*>(own + offset_of(i));
+        quads[i / kQuad] = offset_of(i) < left ? *quad : Quad::of_nans();
       }
-      std::remove_const_t<T> elements[kCount];
-      memcpy(elements, quads, sizeof(quads));
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) x.at[i] = elements[i];
+      for (int i = 0; i < kCount; ++i) x.at[i] = quads[i / kQuad][i % kQuad];
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) x.at[i] = offset_of(i) < left ? own[offset_of(i)] : NAN;

@@ -1,4 +1,8 @@
 // Sampling from filtered logits, and the distribution that it draws from.
+//
+// A team of blocks surveys the row. Its leader then tries to finish alone, and the team only goes
+// on if the filters keep too many tokens for that. Neither the way taken nor any sum depends on the
+// size of the team, so a row gives the same result in any batch.
 
 #include "handler.cuh"
 #include "shortlist.cuh"
@@ -96,8 +100,8 @@ ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats t
   RETURN_IF_FAILED(bind("top_p", top_p, batch.top_p));
   RETURN_IF_FAILED(bind("min_p", min_p, batch.min_p));
 
-  // The size of the team decides which way a row is drawn, so it must not follow the batch.
-  const dim3 grid(rows, team_for(batch.vocabulary, std::min(atoi(getenv("TEAM")), team::kPortableSize)));
+  const int most = std::min(rows <= 32 ? 8 : 4, team::kPortableSize);  // All fit on the GPU at 64.
+  const dim3 grid(rows, team_for(batch.vocabulary, most));
   switch (logits.element_type()) {
     case ffi::F32:
       return launch(filter_and_draw<float>, grid, kThreads, stream, batch);

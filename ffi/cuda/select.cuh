@@ -13,8 +13,7 @@ template <class T>
 struct Range {
   T low, high;
 
-  // NaN is in every range, and everything is within a bound that is NaN.
-  __device__ bool contains(T x) const { return !(x < low) & !(x > high); }
+  __device__ bool contains(T x) const { return (x >= low) & (x <= high); }
 };
 
 // Masses by bin, one bin to a thread. A block tallies its own, and adds them to the leader's for

@@ -27,30 +27,37 @@ struct Bag {
   }
 };
 
+// Calls `visit(i)` for each `x[i]` that reaches `floor`. Few do, and this has no branch for the rest.
+template <int kCount, class Visit>
+__device__ void for_each_reaching(const float (&x)[kCount], float floor, Visit visit) {
+  uint32_t hits = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) hits |= uint32_t{x[i] >= floor} << i;
+  for (; hits; hits &= hits - 1) visit(__ffs(hits) - 1);
+}
+
 // Lists the logits that reach `floor`, and returns whether they fit.
 template <class T>
-__device__ bool gather(const Row<const T>& row, float floor, Bag<Entry>& entries) {
+__device__ bool gather(const Row<const T>& row, const Maxima& maxima, float floor,
+                       Bag<Entry>& entries) {
   __shared__ Bag<int> firsts;  // Of the threads that saw any.
   if (threadIdx.x == 0) firsts.count = entries.count = 0;
   __syncthreads();
-#pragma unroll 1
-  for (int rank = 0; rank < team::size(); ++rank) {
-    if (maximum_in(rank) >= floor) firsts.add(first_token_of(rank));
-  }
+  for_each_reaching(maxima.in_block, floor, [&](int rank) { firsts.add(first_token_of(rank)); });
   __syncthreads();
   if (firsts.has_overflowed()) return false;
 
-  const int stride = team::warps() * kSegment, rounds = (row.size + stride - 1) / stride;
+  // A few threads share the segments of each of those.
+  constexpr int kSharers = 4;
+  const int stride = team::warps() * kSegment;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < firsts.count * rounds; i += kThreads) {
-    const int first = firsts.items[i / rounds] + i % rounds * stride;
-    const Values<kPerLane> x = row.template load<kPerLane>(first);
-    uint32_t hits = 0;
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) hits |= uint32_t{x.at[j] >= floor} << j;
-    for (; hits; hits &= hits - 1) {
-      const int token = first + offset_of(__ffs(hits) - 1);
-      entries.add({row.data[token], token});
+  for (int i = threadIdx.x / kSharers; i < firsts.count; i += kThreads / kSharers) {
+    const int start = firsts.items[i] + threadIdx.x % kSharers * stride;
+#pragma unroll 1
+    for (int first = start; first < row.size; first += kSharers * stride) {
+      for_each_reaching(row.template load<kPerLane>(first).at, floor, [&](int j) {
+        entries.add({row.data[first + offset_of(j)], first + offset_of(j)});
+      });
     }
   }
   __syncthreads();
@@ -88,10 +95,11 @@ struct Sorted {
 // if the filters may keep others. `whole` is the outcome so far.
 template <class T>
 __device__ Outcome draw_from_shortlist(const Row<const T>& row, const Settings& settings,
-                                       float2 uniform, float floor, const Outcome& whole) {
+                                       float2 uniform, const Maxima& maxima, float floor,
+                                       const Outcome& whole) {
   __shared__ Bag<Entry> entries;
   __shared__ Sorted sorted;
-  if (!gather(row, floor, entries)) return whole;
+  if (!gather(row, maxima, floor, entries)) return whole;
   sorted.fill(entries);
   const auto nth_largest = [&](int n) { return sorted.descending[min(n, entries.count - 1)]; };
 
@@ -117,7 +125,8 @@ __device__ Outcome draw_from_shortlist(const Row<const T>& row, const Settings& 
 // best logit, and either a floor for top-k or the mass of the whole row.
 template <class T>
 __device__ Outcome draw_alone(const Row<const T>& row, const Settings& settings, float2 uniform) {
-  const Weigh weigh = Weigh::unfiltered(surveyed_best(), settings.scale);
+  const Maxima maxima;
+  const Weigh weigh = Weigh::unfiltered(maxima.best(), settings.scale);
   Outcome outcome = {weigh, 0, Outcome::kUndecided};
   if (weigh.best == -INFINITY) return {weigh, 0, 0};
 
@@ -131,8 +140,8 @@ __device__ Outcome draw_alone(const Row<const T>& row, const Settings& settings,
     outcome.total = segment.total;
     if (settings.top_p * outcome.total > kThreads && settings.min_p == 0) return outcome;
   }
-  const float floor = surveyed_floor(settings.top_k > 0 ? settings.top_k : kShortlistAim, weigh.best);
+  const float floor = maxima.floor(settings.top_k > 0 ? settings.top_k : kShortlistAim, weigh.best);
   if (settings.top_k > 0) outcome.weigh.min_logit = floor;
   if (settings.top_k > kLargestShortlistK) return outcome;
-  return draw_from_shortlist(row, settings, uniform, floor, outcome);
+  return draw_from_shortlist(row, settings, uniform, maxima, floor, outcome);
 }

@@ -190,8 +190,16 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
   const Distributions given = {
       target_probs.typed_data(),      draft, uniform.typed_data(), uniform_final.typed_data(), size,
       threshold_single, std::max(threshold_acc, 1e-9f)};
-  return launch(draft ? verify_chain_sampling<true> : verify_chain_sampling<false>,
-                dim3(rows, team_for(size, atoi(getenv("TEAM")))), kThreads, stream, *chains, given);
+  const auto kernel = draft ? verify_chain_sampling<true> : verify_chain_sampling<false>;
+
+  // One or two blocks to a multiprocessor keep the memory busy. More only add to the waiting.
+  int blocks = team_for(size, (draft ? 128 : 256) / rows);
+  if (blocks > team::kPortableSize) {
+    int largest = 1;
+    if (team::kPortableSize > 1) RETURN_IF_FAILED(find_largest_cluster(kernel, kThreads, largest));
+    blocks = team_for(size, std::min(blocks, largest));
+  }
+  return launch(kernel, dim3(rows, blocks), kThreads, stream, *chains, given);
 }
 
 }  // namespace

@@ -45,44 +45,53 @@ __device__ float survey(const Row<const T>& row, const Settings& settings, team:
   return own_max;
 }
 
-// The largest of the maxima that this thread holds, of those below `limit`.
-__device__ inline uint32_t surveyed_key_below(uint32_t limit) {
-  uint32_t largest = 0;
+// A leader's thread's share of the survey: the maxima of its counterparts in each block.
+struct Maxima {
+  float in_block[team::kPortableSize];
+  float own_best = -INFINITY;
+
+  __device__ Maxima() {
 #pragma unroll
-  for (int rank = 0; rank < team::kPortableSize; ++rank) {
-    const uint32_t key = rank < team::size() ? key_of(maximum_in(rank)) : 0;
-    if (key < limit) largest = max(largest, key);
-  }
-  return largest;
-}
-
-__device__ inline float surveyed_best() {
-  const float best = value_of(block_max(surveyed_key_below(UINT32_MAX)));
-  __syncthreads();
-  return best;
-}
-
-// A value that at least `count` logits reach, and usually few more. Failing that, the lowest.
-__device__ inline float surveyed_floor(int count, float best) {
-  // Each thread vouches for `depth` logits. It takes at most half of them, if their maxima suffice.
-  const int depth = min((2 * count + kThreads - 1) / kThreads, team::size());
-  const int wanted = (count + depth - 1) / depth;
-  uint32_t own = UINT32_MAX;
-#pragma unroll 1
-  for (int i = 0; i < depth; ++i) own = surveyed_key_below(own);
-  if (wanted > kThreads) return -FLT_MAX;
-
-  constexpr int kCloseEnough = 8;
-  uint32_t low = max(~block_max(~own), key_of(-FLT_MAX)), high = key_of(best);
-  while (low < high) {
-    const uint32_t middle = high - (high - low) / 2;
-    const int reached = __syncthreads_count(own >= middle);
-    if (reached < wanted) {
-      high = middle - 1;
-    } else {
-      low = middle;
-      if (reached <= wanted + kCloseEnough) break;
+    for (int rank = 0; rank < team::kPortableSize; ++rank) {
+      const float x = maximum_in(min(rank, team::size() - 1));
+      in_block[rank] = rank < team::size() ? x : -INFINITY;
+      own_best = fmaxf(own_best, x);
     }
   }
-  return value_of(low);
-}
+
+  __device__ float best() const {
+    const float best = value_of(block_max(key_of(own_best)));
+    __syncthreads();
+    return best;
+  }
+
+  // A value that at least `count` logits reach, and usually few more. Failing that, the lowest.
+  __device__ float floor(int count, float best) const {
+    // Each thread vouches for as many logits as it takes for half of the threads to be enough.
+    float vouched = own_best;
+    int wanted = count;
+#pragma unroll 1
+    for (int depth = 2; wanted > kThreads / 2 && depth <= team::size(); ++depth) {
+      float next = -INFINITY;
+      for (float x : in_block) next = fmaxf(next, x < vouched ? x : -INFINITY);
+      vouched = next;
+      wanted = (count + depth - 1) / depth;
+    }
+    if (wanted > kThreads) return -FLT_MAX;
+
+    constexpr int kCloseEnough = 8;
+    const uint32_t own = key_of(vouched);
+    uint32_t low = max(~block_max(~own), key_of(-FLT_MAX)), high = key_of(best);
+    while (low < high) {
+      const uint32_t middle = high - (high - low) / 2;
+      const int reached = __syncthreads_count(own >= middle);
+      if (reached < wanted) {
+        high = middle - 1;
+      } else {
+        low = middle;
+        if (reached <= wanted + kCloseEnough) break;
+      }
+    }
+    return value_of(low);
+  }
+};

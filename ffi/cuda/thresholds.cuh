@@ -22,7 +22,7 @@ struct ByCount {
   __device__ Mass goal(Mass total) const { return min(Mass(k), total); }
 
   __device__ Range<float> values_around(Range<uint32_t> keys) const {
-    return {lowest_with(keys.low), lowest_with(keys.high + 1)};
+    return {lowest_with(keys.low), fminf(lowest_with(keys.high + 1), INFINITY)};
   }
 };
 
@@ -49,7 +49,7 @@ struct ByWeight {
     const auto gap = [&](uint32_t key, float margin) {
       return (__log2f(__uint_as_float(key)) + margin) / weigh.scale;
     };
-    return {__fadd_rd(weigh.best, gap(keys.low, -kMargin)),
+    return {fmaxf(__fadd_rd(weigh.best, gap(keys.low, -kMargin)), weigh.min_logit),
             __fadd_ru(weigh.best, gap(keys.high, kMargin))};
   }
 };

@@ -9,16 +9,18 @@
 
 // A row's settings, in a form in which no value is out of range.
 struct Settings {
-  bool is_greedy;
+  bool is_greedy;  // Then `top_k` is 1.
   float scale;  // log2(e) / temperature.
   int top_k;    // 0 for none.
   float top_p;
   float min_p;
 
+  // It has no branch, so that its four arguments are loaded at once.
   __device__ static Settings of(float temperature, int top_k, float top_p, float min_p, int size) {
-    if (!(temperature >= FLT_MIN)) return {true, 1, 1, 1, 0};
-    return {false, static_cast<float>(M_LOG2E) / temperature, top_k > 0 && top_k < size ? top_k : 0,
-            fmaxf(fminf(top_p, 1), 0), fminf(fmaxf(min_p, 0), 1)};
+    const bool is_greedy = !(temperature >= FLT_MIN);
+    top_k = (top_k > 0) & (top_k < size) ? top_k : 0;
+    return {is_greedy, __fdividef(M_LOG2E, fmaxf(temperature, FLT_MIN)), is_greedy ? 1 : top_k,
+            fmaxf(fminf(top_p, 1), is_greedy), __saturatef(min_p)};
   }
 
   __device__ bool has_filter() const { return top_k > 0 || top_p < 1 || min_p > 0; }

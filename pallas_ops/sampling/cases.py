@@ -79,7 +79,7 @@ def _with_key(arguments: Callable[[int], dict[str, Any]]) -> Callable[[int], dic
 
 
 _FILTERS = {
-    "3001 f32 mixed": partial(mixed, vocabulary=3001),
+    "3002 f32 mixed": partial(mixed, vocabulary=3002),
     "128256 bf16 top-k top-p": partial(logits, vocabulary=128256, dtype=BF16, top_k=50, top_p=0.9),
     "151936 f32 top-p": partial(logits, vocabulary=151936, temperature=0.7, top_p=0.9),
     "50257 f16 mixed": partial(mixed, vocabulary=50257, dtype=F16),
@@ -91,12 +91,12 @@ _case = partial(Case, kernel="cuda")
 CASES = (
     *(_case(sampling_probs, label, f, has_ties=True) for label, f in _FILTERS.items()),
     *(_case(sample, label, _with_key(f), has_ties=True) for label, f in _FILTERS.items()),
-    _case(verify_chain_greedy, "4 drafts", lambda n: matches(n, 5)),
+    _case(verify_chain_greedy, "3 drafts", lambda n: matches(n, 4)),
     _case(verify_chain_greedy, "69 drafts fill 0", lambda n: matches(n, 70, odds=50, fill=0)),
     _case(
         verify_chain_sampling,
-        "3001, 3 drafts with draft_probs",
-        lambda n: chains(n, 4, 3001, has_draft=True),
+        "3002, 3 drafts with draft_probs",
+        lambda n: chains(n, 4, 3002, has_draft=True),
     ),
     _case(verify_chain_sampling, "128256, 4 drafts", lambda n: chains(n, 5, 128256)),
     _case(

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
 from pallas_ops.check.cases import CASES
-from tests.support import SHARED, collectives, each_op, instructions
+from tests.support import SHARED, TARGETS, collectives, each_op, instructions, row_count
 
 pytestmark = pytest.mark.compile
 
@@ -26,10 +26,10 @@ def sharded(types, mesh, spec_of):
     }
 
 
-def assert_local_kernel(function, *types):
+def assert_local_kernel(function, *types, kernel="pallas"):
     program = jax.jit(function).lower(*types).compile()
     assert not collectives(program)
-    assert instructions(program)["mosaic_gpu"] == 1
+    assert instructions(program)[kernel] == 1
 
 
 @each_op
@@ -39,12 +39,12 @@ def test_nested_vmap_is_one_launch(case, h100s):
     rows = {name: t.update(shape=(3, 5, *t.shape)) for name, t in types.items()}
 
     def nested(rows, shared):
-        return jax.vmap(jax.vmap(lambda rows: case.function("pallas")(rows | shared)))(rows)
+        return jax.vmap(jax.vmap(lambda rows: case.function(case.kernel)(rows | shared)))(rows)
 
     program = (
-        jax.jit(nested, donate_argnums=0 if "k_cache" in rows else ()).lower(rows, shared).compile()
+        jax.jit(nested, donate_argnums=0 if case.in_place else ()).lower(rows, shared).compile()
     )
-    assert instructions(program)["mosaic_gpu"] == 1
+    assert instructions(program)[case.kernel] == 1
     assert "while" not in instructions(program)
 
 
@@ -55,10 +55,16 @@ def test_sharded_rows_or_heads_stay_local(case, axis_type, h100s):
         tokens = None if case.op is po.apply_rope_and_cache else "data"
         if name in ("k_cache", "v_cache"):
             return P(None, None, "model")
-        return P() if name in SHARED else P(tokens, "model") if t.ndim == 3 else P(tokens)
+        return (
+            P()
+            if name in SHARED
+            else P(tokens, "model")
+            if name in "qkv" and t.ndim == 3
+            else P(tokens)
+        )
 
     types = sharded(case.types(64), mesh_of(h100s, axis_type), spec_of)
-    assert_local_kernel(case.function("pallas"), types)
+    assert_local_kernel(case.function(case.kernel), types, kernel=case.kernel)
 
 
 @each_mesh
@@ -91,7 +97,7 @@ def test_a_batch_of_caches_stays_local_under_vmap(axis_type, h100s):
         types, mesh_of(h100s, axis_type), lambda name, _: P() if name in SHARED else P("data")
     )
     in_axes = {name: None if name in SHARED else 0 for name in types}
-    assert_local_kernel(jax.vmap(case.function("pallas"), in_axes=(in_axes,)), types)
+    assert_local_kernel(jax.vmap(case.function(case.kernel), in_axes=(in_axes,)), types)
 
 
 @each_mesh
@@ -108,7 +114,7 @@ def test_shard_map(manual, axis_type, h100s):
 
     mapped = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=manual)
     program = jax.jit(mapped).lower(x).compile()
-    assert instructions(program)["mosaic_gpu"] == 1
+    assert instructions(program)["pallas"] == 1
     if "model" in manual or axis_type == AxisType.Explicit:
         assert not collectives(program)
 
@@ -121,13 +127,13 @@ def test_a_sharded_width_is_gathered_for_the_kernel(axis_type, h100s):
         jax.jit(lambda x: po.rms_norm(x, jnp.ones(512), implementation="pallas")).lower(x).compile()
     )
     assert collectives(program)
-    assert instructions(program)["mosaic_gpu"] == 1
+    assert instructions(program)["pallas"] == 1
 
 
 def test_grad_keeps_the_kernel_for_the_values(h100s):
     x = jax.ShapeDtypeStruct((64, 512), jnp.float32, sharding=make_single_device_sharding(h100s[0]))
     loss = jax.value_and_grad(lambda x: po.silu_and_mul(x, implementation="pallas").sum())
-    assert instructions(jax.jit(loss).lower(x).compile())["mosaic_gpu"] == 1
+    assert instructions(jax.jit(loss).lower(x).compile())["pallas"] == 1
 
 
 def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
@@ -154,12 +160,12 @@ def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
     types = case.types(64, make_single_device_sharding(h100s[0]))
     stacked = {name: t.update(shape=(3, *t.shape)) for name, t in types.items()}
     text = (
-        jax.jit(lambda xs: jax.lax.map(case.function("pallas"), xs))
+        jax.jit(lambda xs: jax.lax.map(case.function(case.kernel), xs))
         .lower(stacked)
         .compile()
         .as_text()
     )
-    [computation] = (part for part in text.split("\n\n") if 'target="mosaic_gpu' in part)
+    [computation] = (part for part in text.split("\n\n") if TARGETS[case.kernel] in part)
     if computation.startswith("%dynamic-slice-fusion"):
         assert "dynamic-update-slice" not in computation
         assert "output_to_operand_aliasing" not in computation
@@ -169,10 +175,23 @@ def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
 def test_x64_mode(case, h100s):
     with jax.enable_x64(True):
         types = case.types(8, make_single_device_sharding(h100s[0]))
-        function = case.function("pallas")
+        function = case.function(case.kernel)
         program = (
-            jax.jit(lambda inputs: function(inputs | {"num_rows": jnp.int64(5)}))
+            jax.jit(lambda inputs: function(inputs | row_count(case, jnp.int64(5))))
             .lower(types)
             .compile()
         )
-    assert instructions(program)["mosaic_gpu"] == 1
+    assert instructions(program)[case.kernel] == 1
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
+def test_vmap_with_a_scalar_setting_is_one_launch(in_axes, h100s):
+    sharding = make_single_device_sharding(h100s[0])
+    types = [
+        jax.ShapeDtypeStruct(shape if axis is None else (3, *shape), "float32", sharding=sharding)
+        for shape, axis in zip([(4, 512), ()], in_axes, strict=True)
+    ]
+    mapped = jax.vmap(lambda x, t: po.sampling_probs(x, temperature=t, top_k=5), in_axes)
+    found = instructions(jax.jit(mapped).lower(*types).compile())
+    assert found["cuda"] == 1
+    assert "while" not in found

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from tests.support import SHARED, assert_agree, assert_same_bits, each_op, random
+from tests.support import (
+    FIRST_CASES,
+    SHARED,
+    assert_agree,
+    assert_same_bits,
+    each,
+    each_op,
+    random,
+    row_count,
+)
 
 ROWS, REAL = 6, 3
 UPDATED = {po.bias_act: ["x"], po.apply_rope: ["q", "k"], po.apply_rope_and_cache: ["q", "k"]}
@@ -19,7 +28,7 @@ def poisoned(inputs):
     return inputs
 
 
-@each_op
+@each(FIRST_CASES, lambda case: row_count(case, REAL))
 @pytest.mark.parametrize("has_out", [False, True])
 def test_padding_rows(case, has_out, implementation):
     clean = case.draw(ROWS)
@@ -63,8 +72,7 @@ def test_no_rows(case, implementation):
     inputs = case.draw(0)
     results = jax.tree.leaves(case.function(implementation)(inputs))
     one_row = jax.tree.leaves(jax.eval_shape(case.function("xla"), case.types(1)))
-    for got, like in zip(results[:2], one_row, strict=False):
+    new = len(results) - len(case.in_place)
+    for got, like in zip(results[:new], one_row, strict=False):
         assert (got.shape, got.dtype) == ((0, *like.shape[1:]), like.dtype)
-    assert_same_bits(
-        results[2:], [inputs[name] for name in ("k_cache", "v_cache") if name in inputs]
-    )
+    assert_same_bits(results[new:], [inputs[name] for name in case.in_place])

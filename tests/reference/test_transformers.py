@@ -1,12 +1,14 @@
 """SmolLM2 and the scaled rope tables against a recording of transformers."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, llama
+from examples import checkpoint, decoding, llama, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.reference
@@ -45,7 +47,9 @@ def test_logits_and_greedy_tokens(index, smollm):
     np.testing.assert_allclose(
         logits[:, :: oracle.VOCABULARY_STRIDE], RECORDED[f"{index}.logits"], atol=1e-3, rtol=0
     )
-    state = llama.decode(smollm[1], llama.prefill(smollm[1], jnp.array(ids), oracle.NEW_TOKENS))
+    state = decoding.decode(
+        smollm[1], decoding.prefill(smollm[1], jnp.array(ids), oracle.NEW_TOKENS)
+    )
     np.testing.assert_array_equal(state.tokens, RECORDED[f"{index}.tokens"])
 
 
@@ -56,6 +60,17 @@ def test_every_logit_where_transformers_is_installed(index, smollm, record_prope
     worst = np.abs(logits - oracle.run(oracle.load(smollm[0]), ids)[1]).max()
     record_property("worst_logit_error", float(worst))
     assert worst < 1e-3
+
+
+def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, record_property):
+    model, draft = checkpoint.load_model(checkpoint.locate(oracle.LARGER), jnp.float32), smollm[1]
+    prompt = jnp.array(checkpoint.load_tokenizer(smollm[0]).encode(oracle.PROMPTS[0]).ids)
+    prefill = partial(decoding.prefill, model, prompt, oracle.NEW_TOKENS)
+    state = speculation.decode(model, draft, speculation.start(draft, prompt, prefill()), drafts=4)
+    np.testing.assert_array_equal(state.text.tokens, decoding.decode(model, prefill()).tokens)
+    np.testing.assert_array_equal(state.text.tokens, RECORDED["larger.tokens"])
+    record_property("accepted", f"{state.accepted} of {state.drafted}")
+    assert 0 < state.accepted < state.drafted
 
 
 def test_the_chat_template(smollm):

@@ -21,6 +21,12 @@ CACHED = {
     "slots": AT,
 }
 YARN = {"rope_type": "yarn", "factor": 2.0}
+KEY, IDS, PROBS = jax.random.key(0), jnp.zeros((4, 2), jnp.int32), jnp.ones((4, 2, 8))
+CHAIN = {"candidates": IDS, "target_probs": PROBS, "uniform": X[:, :2], "uniform_final": W[:4]}
+
+
+def chain(**changes):
+    return po.verify_chain_sampling(**CHAIN | changes)
 
 
 def cached(**changes):
@@ -68,6 +74,26 @@ BAD_VALUES = {
     "rope_cache: .* got 'dynamic'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "dynamic"}),
     "must have 'original_max_position_embeddings'": lambda: po.rope_cache(8, 8, scaling=YARN),
     "rope_cache: theta must equal": lambda: po.rope_cache(8, 8, scaling=YARN | {"rope_theta": 5e5}),
+    "sample: logits must have at least one token": lambda: po.sample(KEY, X[:, :0]),
+    "sample: key must be a single key": lambda: po.sample(jax.random.split(KEY, 4), X),
+    "sample: temperature must be from 0 to inf, got -1": lambda: po.sample(KEY, X, temperature=-1),
+    "sample: temperature must .* got nan": lambda: po.sample(KEY, X, temperature=float("nan")),
+    "sample: top_k must be from -1": lambda: po.sample(KEY, X, top_k=-2),
+    "sampling_probs: top_p must be from 0 to 1, got 90": lambda: po.sampling_probs(X, top_p=90),
+    "sampling_probs: min_p must be from 0 to 1": lambda: po.sampling_probs(X, min_p=[0, 0, 2, 0]),
+    r"top_k must broadcast to the row axes \(4,\)": lambda: po.sampling_probs(X, top_k=AT[:3]),
+    "verify_chain_greedy: target_tokens must have shape": lambda: po.verify_chain_greedy(IDS, AT),
+    "candidates must .* N at least 1": lambda: po.verify_chain_greedy(IDS[:, :0], IDS[:, :0]),
+    r"candidates must have fewer than 2\*\*31": lambda: po.verify_chain_greedy(
+        *[jnp.zeros((2**30, 2), jnp.int32)] * 2
+    ),
+    "verify_chain_sampling: fill must fit in int32": lambda: chain(fill=2**31),
+    "target_probs must have the axes of candidates": lambda: chain(target_probs=PROBS[:, :1]),
+    "target_probs must .* at least one token": lambda: chain(target_probs=PROBS[..., :0]),
+    r"draft_probs must have shape \(4, 2, 8\)": lambda: chain(draft_probs=PROBS[:, :1]),
+    r"uniform must have shape \(4, 2\)": lambda: chain(uniform=X[:, :1]),
+    r"uniform_final must have shape \(4,\)": lambda: chain(uniform_final=0.5),
+    "threshold_acc must be at most 1": lambda: chain(threshold_acc=1.5),
 }
 
 BAD_TYPES = {
@@ -84,6 +110,15 @@ BAD_TYPES = {
     "apply_rope: positions must hold integers": lambda: po.apply_rope(Q, Q, W[:4], TABLE),
     "apply_rope: interleaved must be a static bool": lambda: po.apply_rope(*ROPE, interleaved="no"),
     "rope_cache: max_positions must be a static integer": lambda: po.rope_cache(8.5, 8),
+    "sample: key must be a PRNG key, got float32": lambda: po.sample(X, X),
+    "sample: top_k must hold integers": lambda: po.sample(KEY, X, top_k=0.9),
+    "sample: top_p must hold real numbers, got bool": lambda: po.sample(KEY, X, top_p=True),
+    "sample: temperature must be an array": lambda: po.sample(KEY, X, temperature=None),
+    "sampling_probs: logits must be .* got int32": lambda: po.sampling_probs(IDS),
+    "target_probs must be float32, got bfloat16": lambda: chain(
+        target_probs=PROBS.astype("bfloat16")
+    ),
+    "verify_chain_sampling: fill must be a static integer": lambda: chain(fill=0.5),
 }
 
 

@@ -4,6 +4,8 @@ The runtime splits a call only to run a kernel, and kernels do not run here. So 
 fixture has the reference play one, which puts the partitioning rules under a numerical test.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
+from pallas_ops.ffi import Library
 from pallas_ops.runtime import choice, padding, primitive
-from tests.support import SHARED, assert_agree, collectives, each_op, random
+from tests.support import SHARED, assert_agree, collectives, each_op, random, row_count
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
@@ -34,11 +37,18 @@ def shard_shapes(request, monkeypatch):
         shapes.append(flat[0].shape)
         return padding.padded_reference(call, *flat)
 
-    monkeypatch.setattr(choice, "choose", lambda call, types, _: choose(call, types, "cuda"))
+    monkeypatch.setattr(
+        choice, "choose", lambda call, types, *_: choose(_named(call), types, "cuda")
+    )
     monkeypatch.setattr(primitive, "_run_kernel", run)
-    with po.implementation("pallas"):
-        yield shapes
+    monkeypatch.setattr(Library, "_obstacle", lambda self: None)
     jax.clear_caches()
+    yield shapes
+    jax.clear_caches()
+
+
+def _named(call):
+    return dataclasses.replace(call, implementation=call.implementation or call.op.kernels[0].kind)
 
 
 def put(x, mesh, *spec):
@@ -48,11 +58,11 @@ def put(x, mesh, *spec):
 @each_op
 @pytest.mark.parametrize("split", ["rows", "width", "first argument only"])
 def test_any_sharding_is_right(case, split, mesh, shard_shapes):
-    inputs = case.draw(32) | {"num_rows": np.int32(21)}
-    first = next(name for name in ("x", "x1", "q") if name in inputs)
+    inputs = case.draw(32) | row_count(case, np.int32(21))
+    first = next(name for name in ("x", "x1", "q", "logits", "candidates") if name in inputs)
 
     def spec(name, x):
-        if split == "width":
+        if split == "width" and name != "key":
             return [None] * (x.ndim - 1) + ["model"] * (x.ndim > 0)
         is_split = name == first or (split == "rows" and x.ndim and "cache" not in name)
         return [("data", "model")] if is_split and name not in SHARED else []

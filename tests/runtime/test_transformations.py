@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import pallas_ops as po
 from pallas_ops import references
-from tests.support import SHARED, assert_agree, each_op, random
+from tests.support import SHARED, assert_agree, each_op, random, row_count
 
 
 def looped(function, inputs, in_axes, size):
@@ -156,7 +156,7 @@ def test_without_jit(implementation):
 
 @each_op
 def test_x64_mode_changes_nothing(case, implementation):
-    inputs = case.draw(2) | {"num_rows": 1}
+    inputs = case.draw(2) | row_count(case, 1)
     with jax.enable_x64(True):
         got = case.function(implementation)(inputs)
     assert_agree(got, case.function("xla")(inputs))

@@ -45,4 +45,5 @@ def _misses(results: Results) -> Iterable[str]:
     for record in results["calls"]:
         speedup, target = _xla(record) / record["us"][OURS], record["target_speedup"]
         if target and speedup < target:
-            yield f"{record['case']}, batch {record['batch']}: {speedup:.2f}x XLA, against {target:g}x."
+            where = f"{record['case']}, batch {record['batch']}"
+            yield f"{where}: {speedup:.2f}x XLA, against {target:g}x."

@@ -75,7 +75,7 @@ def _is_plausible(case: Case, inputs: Inputs, got: Any, want: Any, *, is_exact: 
     if is_exact:  # But for a draw that lies on a boundary.
         return np.count_nonzero(got != want) <= got.size // 64
     if case.op is po.sample:  # FlashInfer's joint filter takes top-p of the whole row.
-        filters = case.options | ({"top_p": None} if "top_k" in case.options else {})
+        filters = case.options | ({"top_p": 1} if "top_k" in case.options else {})
         probs = po.sampling_probs(inputs["logits"], **filters, implementation="xla")
         return bool(jnp.take_along_axis(probs, got[:, None], 1).all())
     if case.op is po.verify_chain_sampling:

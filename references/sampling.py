@@ -9,6 +9,9 @@ SEGMENT = 1024
 """`sample` draws a segment of this many tokens, and then a token in it. One f32 uniform has 2**23
 values, too few to give each of a million tokens its due."""
 
+Setting = Array | None
+"""A scalar, one value for each row, or None for no filter."""
+
 
 class Verified(NamedTuple):
     """The verdict on each chain of `N` candidates, of which `n` drafts were accepted.
@@ -27,14 +30,19 @@ class Verified(NamedTuple):
 
 
 def sampling_probs(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array
+    logits: Array, temperature: Array, top_k: Setting, top_p: Setting, min_p: Setting
 ) -> Array:
     weights = _filtered_weights(logits, temperature, top_k, top_p, min_p)
     return weights / weights.sum(-1, keepdims=True)
 
 
 def sample(
-    logits: Array, uniforms: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array
+    logits: Array,
+    uniforms: Array,
+    temperature: Array,
+    top_k: Setting,
+    top_p: Setting,
+    min_p: Setting,
 ) -> Array:
     """`uniforms` is `[..., 2]`: one for the segment, and one for the token."""
     weights = _filtered_weights(logits, temperature, top_k, top_p, min_p)
@@ -86,13 +94,16 @@ def verify_chain_sampling(
 
 
 def _filtered_weights(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array
+    logits: Array, temperature: Array, top_k: Setting, top_p: Setting, min_p: Setting
 ) -> Array:
     """Probabilities as fractions of the largest, and 0 for what the filters drop."""
-    temperature, top_k, top_p, min_p = (
-        jnp.broadcast_to(setting, logits.shape[:-1])[..., None]
-        for setting in (temperature, top_k, top_p, min_p)
-    )
+
+    def column(setting: Setting, default: float) -> Array:
+        return jnp.broadcast_to(default if setting is None else setting, logits.shape[:-1])[
+            ..., None
+        ]
+
+    temperature = column(temperature, 1.0)
     x = jnp.where(jnp.isnan(logits), -jnp.inf, logits).astype(jnp.float32)
     best = lax.stop_gradient(x.max(-1, keepdims=True))
     is_greedy = ~(temperature >= jnp.finfo(jnp.float32).tiny) | (best == -jnp.inf)
@@ -102,10 +113,12 @@ def _filtered_weights(
     scaled = jnp.where(jnp.isfinite(gap), gap, 0) / jnp.where(is_greedy, 1, temperature)
     weights = jnp.where(jnp.isfinite(gap) | (x == best), jnp.exp(scaled), 0)
 
-    is_kept = _passes_top_k_and_top_p(*lax.stop_gradient((x, weights, top_k, top_p)))
-    is_kept &= ~(weights < jnp.minimum(min_p, 1))
+    is_kept = ~(weights < jnp.minimum(column(min_p, 0.0), 1))
+    if top_k is not None or top_p is not None:
+        arguments = x, weights, column(top_k, 0), column(top_p, 1.0)
+        is_kept &= _passes_top_k_and_top_p(*lax.stop_gradient(arguments))
     is_first_best = _indices(x) == lax.argmax(x, x.ndim - 1, jnp.int32)[..., None]
-    return jnp.where(is_greedy, is_first_best, jnp.where(is_kept, weights, 0))
+    return jnp.where(is_greedy, is_first_best.astype(x.dtype), jnp.where(is_kept, weights, 0))
 
 
 def _passes_top_k_and_top_p(x: Array, weights: Array, top_k: Array, top_p: Array) -> Array:

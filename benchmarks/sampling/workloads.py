@@ -10,7 +10,7 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.sampling import xla
-from pallas_ops.check.case import BF16, F32, Case, Inputs, normal
+from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
 from pallas_ops.sampling import cases
 
 BATCHES = (1, 64)
@@ -47,12 +47,23 @@ def _chains(rows: int, has_draft: bool) -> dict[str, Any]:
     return arguments
 
 
-def _filtering(op: Callable[..., Any], label: str, dtype: Any, **settings: Any) -> Case:
+def _flat(rng: np.random.Generator, size: int) -> np.ndarray:
+    return rng.normal(size=size)
+
+
+def _zipf(rng: np.random.Generator, size: int) -> np.ndarray:
+    """Logits whose probabilities fall as their rank to the power 1.5."""
+    return rng.exponential(1.5, size)
+
+
+def _filtering(
+    op: Callable[..., Any], label: str, dtype: Any, values: Any = _flat, **settings: Any
+) -> Case:
     key = {"key": cases.KEY} if op is po.sample else {}
     return Case(
         op,
         f"{np.dtype(dtype).name.replace('loat', '')} {label}".strip(),
-        lambda rows: key | {"logits": normal(rows, VOCABULARY, dtype=dtype)} | settings,
+        lambda rows: key | {"logits": Random((rows, VOCABULARY), dtype, values)} | settings,
         kernel="cuda",
     )
 
@@ -67,6 +78,7 @@ WORKLOADS = (
     Workload(_top_k(po.sample, dtype=F32), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
     Workload(_top_k(po.sample, dtype=BF16), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
     Workload(_filtering(po.sample, "top-p 0.9", F32, top_p=0.9), xla.SAMPLE_TOP_P),
+    Workload(_filtering(po.sample, "top-p 0.9, Zipf", F32, _zipf, top_p=0.9), xla.SAMPLE_TOP_P),
     Workload(_filtering(po.sample, "no filter", F32), xla.SAMPLE),
     Workload(_top_k(po.sampling_probs, dtype=F32), xla.PROBS_TOP_K),
     Workload(Case(po.verify_chain_greedy, "", partial(cases.matches, length=DRAFTS + 1), "cuda")),

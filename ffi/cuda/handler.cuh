@@ -19,8 +19,8 @@ using Ints = ffi::Buffer<ffi::S32>;
   if (ffi::Error error = (expression); error.failure()) return error
 
 // Exports `function` as `symbol`, fit for CUDA graphs. `operands` continues an `ffi::Binding`.
-#define DEFINE_HANDLER(symbol, function, operands)                                            \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                              \
+#define DEFINE_HANDLER(symbol, function, operands)                                          \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                            \
       symbol, function, ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>() operands, \
       {ffi::Traits::kCmdBufferCompatible})
 

@@ -89,7 +89,8 @@ ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats t
   const int64_t rows = logits.dimensions()[0];
   batch.logits = logits.untyped_data();
   batch.vocabulary = logits.dimensions()[1];
-  RETURN_IF_FAILED(expect(batch.vocabulary <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
+  RETURN_IF_FAILED(
+      expect(batch.vocabulary <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
 
   const auto bind = [&](const char* name, auto buffer, auto& setting) {
     setting = {buffer.typed_data(), buffer.dimensions().size() == 0};
@@ -136,6 +137,7 @@ ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats tem
 
 }  // namespace
 
+// clang-format off
 DEFINE_HANDLER(pallas_ops_sample, sample,
                .Arg<ffi::AnyBuffer>().Arg<Floats>()
                .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()

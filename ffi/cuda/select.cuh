@@ -93,7 +93,9 @@ struct Pass {
   const Histogram& histogram;
   Range<uint32_t> keys;
 
-  __device__ int shift() const { return max(32 - __clz(keys.high - keys.low) - Histogram::kBits, 0); }
+  __device__ int shift() const {
+    return max(32 - __clz(keys.high - keys.low) - Histogram::kBits, 0);
+  }
 
   __device__ Range<uint32_t> keys_of_bin(int bin) const {
     const uint32_t high = keys.high - (bin << shift());

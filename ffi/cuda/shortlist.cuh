@@ -27,7 +27,7 @@ struct Bag {
   }
 };
 
-// Calls `visit(i)` for each `x[i]` that reaches `floor`. Few do, and this has no branch for the rest.
+// Calls `visit(i)` for each `x[i]` that reaches `floor`, with no branch for the many that do not.
 template <int kCount, class Visit>
 __device__ void for_each_reaching(const float (&x)[kCount], float floor, Visit visit) {
   uint32_t hits = 0;
@@ -138,7 +138,8 @@ __device__ Outcome draw_alone(const Row<const T>& row, const Settings& settings,
       return {weigh, segment.total, token};
     }
     outcome.total = segment.total;
-    if (settings.top_p * outcome.total > kThreads && settings.min_p == 0) return outcome;
+    const bool keeps_too_many = settings.top_p * outcome.total > kThreads && settings.min_p == 0;
+    if (keeps_too_many) return outcome;
   }
   const float floor = maxima.floor(settings.top_k > 0 ? settings.top_k : kShortlistAim, weigh.best);
   if (settings.top_k > 0) outcome.weigh.min_logit = floor;

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, kHasDraft ? 2 : 4)
   for (bool is_retry = false;; is_retry = true) {
     segment = sum_and_pick_segment(residual, true, uniform_final, mailbox);
     if (segment.total > 0 || is_retry) break;
-    residual = {target, nullptr, size, -1};
+    residual = {target, nullptr, size, -1};  // Nothing was left, so the target stands as it is.
     team::sync();
   }
 
@@ -132,7 +132,9 @@ __global__ void __launch_bounds__(kThreads, kHasDraft ? 2 : 4)
   const int token = pick_token(residual, segment.index, [&](float) { return remainder; });
   if (threadIdx.x > 0) return;
   chains.tokens[row * chains.length + accepted] = token;
-  if (kHasDraft && rejected >= 0) given.draft_probs[start_of(accepted) + rejected] = target[rejected];
+  if (kHasDraft && rejected >= 0) {
+    given.draft_probs[start_of(accepted) + rejected] = target[rejected];
+  }
 }
 
 ffi::ErrorOr<Chains> chains_of(Ints candidates, Ints flat_index, Ints tokens, Ints accept_index,
@@ -158,7 +160,8 @@ ffi::ErrorOr<Chains> chains_of(Ints candidates, Ints flat_index, Ints tokens, In
 ffi::Error greedy(cudaStream_t stream, Ints candidates, Ints flat_index, Ints target_tokens,
                   ffi::Result<Ints> tokens, ffi::Result<Ints> accept_index,
                   ffi::Result<Ints> num_accepted, int fill) {
-  const auto chains = chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
+  const auto chains =
+      chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
   if (chains.has_error()) return chains.error();
   const int64_t rows = candidates.dimensions()[0];
   RETURN_IF_FAILED(expect_shape("target_tokens", target_tokens, {rows, chains->length}));
@@ -172,7 +175,8 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
                     ffi::Result<Ints> num_accepted,
                     std::optional<ffi::Result<Floats>> new_draft_probs, int fill,
                     float threshold_single, float threshold_acc) {
-  const auto chains = chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
+  const auto chains =
+      chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
   if (chains.has_error()) return chains.error();
   RETURN_IF_FAILED(expect_rank("target_probs", target_probs, 3));
   const int64_t rows = candidates.dimensions()[0], length = chains->length;
@@ -187,9 +191,9 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
   RETURN_IF_FAILED(expect(draft == new_draft, "draft_probs", "be aliased to its result"));
   if (draft) RETURN_IF_FAILED(expect_shape("draft_probs", *draft_probs, {rows, length, size}));
 
-  const Distributions given = {
-      target_probs.typed_data(),      draft, uniform.typed_data(), uniform_final.typed_data(), size,
-      threshold_single, std::max(threshold_acc, 1e-9f)};
+  const Distributions given = {target_probs.typed_data(),     draft, uniform.typed_data(),
+                               uniform_final.typed_data(),    size,  threshold_single,
+                               std::max(threshold_acc, 1e-9f)};
   const auto kernel = draft ? verify_chain_sampling<true> : verify_chain_sampling<false>;
 
   // One or two blocks to a multiprocessor keep the memory busy. More only add to the waiting.
@@ -204,6 +208,7 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
 
 }  // namespace
 
+// clang-format off
 DEFINE_HANDLER(pallas_ops_verify_chain_greedy, greedy,
                .Arg<Ints>().Arg<Ints>().Arg<Ints>()
                .Ret<Ints>().Ret<Ints>().Ret<Ints>()

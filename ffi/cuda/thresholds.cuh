@@ -11,8 +11,9 @@
 // Counts logits. Keys leave out the bits that `T` does not have, so that ties take no more passes.
 template <class T>
 struct ByCount {
-  static constexpr int kUnusedBits =
-      std::is_same_v<T, Bfloat16> ? 16 : std::is_same_v<T, Float16> ? 13 : 0;
+  static constexpr int kUnusedBits = std::is_same_v<T, Bfloat16>  ? 16
+                                     : std::is_same_v<T, Float16> ? 13
+                                                                  : 0;
 
   int k;
 
@@ -76,6 +77,7 @@ __device__ Outcome draw_together(const Row<const T>& row, const Settings& settin
     weigh.min_weight = __uint_as_float(select(row, own_max, order, keys, histogram));
   }
   weigh.min_weight = fmaxf(weigh.min_weight, settings.min_p);
+  team::sync();  // The leader must outlast the others' reads of its histogram.
 
   const WeighedRow<T> weights = {row, weigh};
   const Pick segment = sum_and_pick_segment(weights, weigh(own_max) > 0, uniform.x, mailbox);

@@ -10,8 +10,8 @@
 // A row's settings, in a form in which no value is out of range.
 struct Settings {
   bool is_greedy;  // Then `top_k` is 1.
-  float scale;  // log2(e) / temperature.
-  int top_k;    // 0 for none.
+  float scale;     // log2(e) / temperature.
+  int top_k;       // 0 for none.
   float top_p;
   float min_p;
 

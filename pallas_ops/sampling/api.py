@@ -190,17 +190,15 @@ def _logits(check: Check, value: ArrayLike) -> Array:
 
 def _settings(
     check: Check, logits: Array, temperature: Any, top_k: Any, top_p: Any, min_p: Any
-) -> tuple[Array, ...]:
-    """The four settings as arrays, where a filter that is not given keeps every token."""
-
+) -> tuple[Array | None, ...]:
     def per_row(name: str, value: Any, dtype: Any, low: float, high: float) -> Array:
         return check.per_row(name, value, logits.shape[:-1], dtype, at_least=low, at_most=high)
 
     return (
         per_row("temperature", temperature, jnp.float32, 0, math.inf),
-        per_row("top_k", 0 if top_k is None else top_k, jnp.int32, -1, math.inf),
-        per_row("top_p", 1 if top_p is None else top_p, jnp.float32, 0, 1),
-        per_row("min_p", 0 if min_p is None else min_p, jnp.float32, 0, 1),
+        None if top_k is None else per_row("top_k", top_k, jnp.int32, -1, math.inf),
+        None if top_p is None else per_row("top_p", top_p, jnp.float32, 0, 1),
+        None if min_p is None else per_row("min_p", min_p, jnp.float32, 0, 1),
     )
 
 

@@ -1,5 +1,6 @@
 """The calls to the handlers in `ffi/cuda`, which take a single axis of rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from pallas_ops.ffi import SOURCES, Library
-from pallas_ops.references.sampling import SEGMENT
+from pallas_ops.references.sampling import SEGMENT, Setting
 
 MAX_VOCABULARY = SEGMENT * SEGMENT
 
@@ -16,12 +17,20 @@ _SAMPLING = Library(SOURCES / "sampling.cu")
 _SPECULATIVE = Library(SOURCES / "speculative.cu")
 
 
-def _sampling_probs(logits: Array, *settings: Array) -> Any:
-    return _call(_SAMPLING, "sampling_probs", [_floats(logits.shape)], logits, *settings)
+def _sampling_probs(logits: Array, *settings: Setting) -> Any:
+    results = [_floats(logits.shape)]
+    return _call(_SAMPLING, "sampling_probs", results, logits, *_complete(settings))
 
 
-def _sample(logits: Array, *others: Array) -> Any:
-    return _call(_SAMPLING, "sample", [_ints(logits.shape[:-1])], logits, *others)
+def _sample(logits: Array, uniforms: Array, *settings: Setting) -> Any:
+    results = [_ints(logits.shape[:-1])]
+    return _call(_SAMPLING, "sample", results, logits, uniforms, *_complete(settings))
+
+
+def _complete(settings: Sequence[Setting]) -> list[Array]:
+    """Temperature, top-k, top-p and min-p, where one that is not given changes nothing."""
+    neutral = jnp.float32(1), jnp.int32(0), jnp.float32(1), jnp.float32(0)
+    return [default if x is None else x for x, default in zip(settings, neutral, strict=True)]
 
 
 def _verify_chain_greedy(candidates: Array, *others: Array, fill: int) -> Any:

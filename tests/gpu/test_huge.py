@@ -54,3 +54,19 @@ def test_the_widest_norm():
     assert_agree(
         *(po.layer_norm(x, weight, weight, implementation=name) for name in ("pallas", "xla"))
     )
+
+
+def test_sampling_offsets_past_2_to_the_31():
+    rows, size = 2**11 + 1, 2**20
+
+    @jax.jit
+    def last_rows():
+        logits = jnp.zeros((rows, size), jnp.bfloat16).at[:, 3].set(1).at[-1, -1].set(2)
+        probs = po.sampling_probs(logits, top_k=1, implementation="cuda")[:, None]
+        ids, uniform = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1))
+        verified = po.verify_chain_sampling(
+            ids, probs, uniform, uniform[:, 0], implementation="cuda"
+        )
+        return verified.tokens[-2:, 0]
+
+    np.testing.assert_array_equal(last_rows(), [3, size - 1])

@@ -1,9 +1,11 @@
-"""Real weights through the kernels, against transformers.
+"""Real weights through the kernels.
 
 PALLAS_OPS_TEST_MODEL names another model or a folder, for a machine that cannot download.
 """
 
+import dataclasses
 import os
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +13,19 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, llama
+from examples import checkpoint, decoding, llama, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.gpu
+
+MODEL = os.environ.get("PALLAS_OPS_TEST_MODEL", oracle.MODEL)
 
 
 @pytest.mark.parametrize("implementation", [None, "pallas"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 3e-2)])
 def test_hidden_states_match_transformers(implementation, dtype, tolerance, record_property):
     pytest.importorskip("transformers")
-    folder = checkpoint.locate(os.environ.get("PALLAS_OPS_TEST_MODEL", oracle.MODEL))
+    folder = checkpoint.locate(MODEL)
     ids = checkpoint.load_tokenizer(folder).encode(oracle.PROMPTS[2]).ids
     want, _ = oracle.run(oracle.load(folder), ids)
 
@@ -40,3 +44,20 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
     on_kernels = {decision.op for decision in decisions if decision.implementation == "pallas"}
     assert on_kernels >= {"rms_norm", "add_rms_norm", "apply_rope_and_cache"}
     assert implementation is None or all(d.implementation == "pallas" for d in decisions)
+
+
+def test_greedy_speculation_gives_the_model_s_own_tokens(record_property):
+    folder = checkpoint.locate(MODEL)
+    model = checkpoint.load_model(folder, jnp.float32)
+    draft = dataclasses.replace(model, layers=model.layers[:-1])
+    prompt = jnp.array(checkpoint.load_tokenizer(folder).encode(oracle.PROMPTS[0]).ids)
+    prefill = partial(decoding.prefill, model, prompt, 64)
+    with jax.default_matmul_precision("highest"):
+        want = decoding.decode(model, prefill()).tokens
+        state = speculation.start(draft, prompt, prefill())
+        decisions = po.explain(speculation.decode, model, draft, state, drafts=4)
+        state = speculation.decode(model, draft, state, drafts=4)
+    np.testing.assert_array_equal(state.text.tokens, want)
+    record_property("accepted", f"{state.accepted} of {state.drafted}")
+    assert 0 < state.accepted < state.drafted
+    assert [d.op for d in decisions if d.implementation == "cuda"] == ["verify_chain_greedy"]

@@ -34,7 +34,13 @@ def conditions(*peers: str) -> Results:
 
 def heading(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"{results['device']}, {results['date']}: {versions}."
+    ceiling = results.get("copy_gb_per_s")
+    ending = f" The copy ceiling is {ceiling:,} GB/s." if ceiling else ""
+    return f"{results['device']}, {results['date']}: {versions}.{ending}"
+
+
+def copy_share(results: Results, record: Results, name: str = "pallas-ops") -> float:
+    return record["bytes"] / record["us"][name] / 1e3 / results["copy_gb_per_s"]
 
 
 def to_json(results: Results) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks import page
+from benchmarks.formats import report as formats_report
+from benchmarks.formats import run as formats
+from benchmarks.formats import workloads as formats_workloads
 from benchmarks.rowwise import report as rowwise_report
 from benchmarks.rowwise import run as rowwise
 from benchmarks.rowwise import workloads as rowwise_workloads
@@ -22,6 +25,7 @@ class Suite(NamedTuple):
 SUITES = {
     "rowwise": Suite(rowwise_workloads.WORKLOADS, rowwise.run, rowwise_report.tables),
     "sampling": Suite(sampling_workloads.WORKLOADS, sampling.run, sampling_report.tables),
+    "formats": Suite(formats_workloads.WORKLOADS, formats.run, formats_report.tables),
 }
 
 

@@ -21,6 +21,7 @@ _REPEATS = 15
 _CALLS_IN_LOOP_BODY = 32
 _LOOP_STEPS = 64
 _FLUSH_BYTES = 2**28
+_CEILING_BYTES = 2**31
 
 
 class _AlreadyCompiled:
@@ -75,6 +76,16 @@ def flushed_kernel_time(call: Callable[[], Any]) -> tuple[float, int]:
     times = np.reshape([milliseconds for _, milliseconds in _trace_kernels(run)], (_REPEATS, -1))
     own = times[:, len(_trace_kernels(flush)) :]
     return 1e3 * float(np.median(own.sum(1))), own.shape[1]
+
+
+def copies_of(inputs: Inputs) -> list[Inputs]:
+    first = jax.device_put(inputs)
+    return [first, *(jax.tree.map(jnp.copy, first) for _ in range(COPIES - 1))]
+
+
+def copy_ceiling() -> int:
+    """The GB/s of a large copy."""
+    return round(_CEILING_BYTES / copy_time(_CEILING_BYTES) / 1e3)
 
 
 def copy_time(bytes_moved: int) -> float:

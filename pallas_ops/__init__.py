@@ -2,7 +2,19 @@
 
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
 from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
-from pallas_ops.quant.api import dequantize_fp8, quantize_fp8
+from pallas_ops.quant.api import (
+    NVFP4Array,
+    awq_marlin_repack,
+    dequantize_fp8,
+    dequantize_nvfp4,
+    gptq_marlin_repack,
+    marlin_permute_scales,
+    quantize_fp8,
+    quantize_nvfp4,
+    swizzle_scales,
+    unswizzle_scales,
+)
+from pallas_ops.quant.scalar_type import ScalarType, scalar_types
 from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
@@ -18,24 +30,34 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "NVFP4Array",
+    "ScalarType",
     "Verified",
     "add_rms_norm",
     "apply_rope",
     "apply_rope_and_cache",
+    "awq_marlin_repack",
     "bias_act",
     "dequantize_fp8",
+    "dequantize_nvfp4",
     "dual_rms_norm",
     "explain",
     "gelu_and_mul",
+    "gptq_marlin_repack",
     "implementation",
     "layer_norm",
+    "marlin_permute_scales",
     "quantize_fp8",
+    "quantize_nvfp4",
     "rms_norm",
     "rope_cache",
     "sample",
     "sampling_probs",
+    "scalar_types",
     "silu_and_mul",
     "silu_and_mul_fp8",
+    "swizzle_scales",
+    "unswizzle_scales",
     "verify_chain_greedy",
     "verify_chain_sampling",
 ]

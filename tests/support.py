@@ -15,7 +15,7 @@ from pallas_ops.check.compare import error
 
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
 
-SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key"}
+SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key", "global_scale"}
 """The arguments that every row shares."""
 
 TARGETS = {"pallas": 'call_target="mosaic_gpu', "cuda": 'call_target="pallas_ops_'}

@@ -1,5 +1,6 @@
 """`python -m pallas_ops check`, and the comparison that it and the other tests rest on."""
 
+import inspect
 from functools import partial
 
 import jax
@@ -18,15 +19,17 @@ pytestmark = pytest.mark.interpret
 
 
 def test_every_op_has_cases():
-    tools = {"FallbackWarning", "Verified", "explain", "implementation", "rope_cache"}
-    assert {case.op.__name__ for case in CASES} == set(po.__all__) - tools
+    tools = {"explain", "implementation", "rope_cache"}
+    transposes = {"marlin_permute_scales", "swizzle_scales", "unswizzle_scales"}
+    functions = {name for name in po.__all__ if inspect.isfunction(getattr(po, name))}
+    assert {case.op.__name__ for case in CASES} == functions - tools - transposes
 
 
 @each_case
 def test_an_error_of_one_percent_in_any_result_fails(case):
     results = jax.tree.leaves(case.function("xla")(case.draw(5)))
     for y in results:
-        if y.dtype == np.int32:
+        if jnp.issubdtype(y.dtype, jnp.integer):
             assert error(y.at[-1].add(1), y) > 1
         elif y.dtype.itemsize > 1:  # FP8 cannot show 1%, but its scales do.
             assert error((np.float32(y) * 1.01).astype(y.dtype), y) > 1

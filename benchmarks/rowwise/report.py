@@ -15,8 +15,7 @@ _LEVEL = 1.02  # Within 2% of a peer counts as level with it.
 
 def tables(results: Results) -> str:
     return (
-        f"{page.heading(results)} "
-        f"The copy ceiling is {results['copy_gb_per_s']:,} GB/s.\n\n"
+        f"{page.heading(results)}\n\n"
         f"### {results['large'][0]['rows']:,} rows\n\n"
         "Microseconds, and our bandwidth as a share of the ceiling. The fastest is in bold. "
         '"Copy" moves as many bytes as the op.\n\n'
@@ -27,10 +26,6 @@ def tables(results: Results) -> str:
         f"{_small_table(results)}\n\n"
         f"{page.missed_targets(_misses(results))}"
     )
-
-
-def _copy_share(results: Results, record: Results, name: str = _OURS) -> float:
-    return record["bytes"] / record["us"][name] / 1e3 / results["copy_gb_per_s"]
 
 
 def _speedup(record: Results) -> float:
@@ -46,7 +41,7 @@ def _large_table(results: Results) -> str:
         ]
         return [
             record["case"],
-            f"{_copy_share(results, record):.1%}",
+            f"{page.copy_share(results, record):.1%}",
             *cells,
             f"{record['copy_us']:.1f}",
         ]
@@ -76,7 +71,7 @@ def _small_table(results: Results) -> str:
 
 def _misses(results: Results) -> Iterable[str]:
     for record in results["large"]:
-        share, target = _copy_share(results, record), record["target_copy_share"]
+        share, target = page.copy_share(results, record), record["target_copy_share"]
         if share < target:
             yield f"{record['case']}: {share:.1%} of the copy ceiling, against {target:.0%}."
         for name, us in record["us"].items():
@@ -99,7 +94,7 @@ def plot(results: Results) -> None:
     axes = figure.subplots()
     for name, marker in zip(_CONTENDERS, "osD^", strict=True):
         points = [
-            (100 * _copy_share(results, r, name), i)
+            (100 * page.copy_share(results, r, name), i)
             for i, r in enumerate(records)
             if name in r["us"]
         ]

@@ -13,7 +13,6 @@ from benchmarks import page, timing
 from benchmarks.rowwise.workloads import LARGE_ROWS, SMALL_ROWS, Workload
 
 _OURS = {"pallas-ops": None, "XLA": "xla"}
-_CEILING_BYTES = 2**31
 _PEER_TOLERANCE = 0.01  # Peers round to bf16 along the way, and Liger's GELU is the tanh form.
 
 
@@ -21,7 +20,7 @@ def run(workloads: Sequence[Workload]) -> dict[str, Any]:
     small = _small(workloads)  # First, since it must be timed before the profiler is attached.
     large = [_large(workload) for workload in workloads]
     return page.conditions("torch", "liger_kernel") | {
-        "copy_gb_per_s": round(_CEILING_BYTES / timing.copy_time(_CEILING_BYTES) / 1e3),
+        "copy_gb_per_s": timing.copy_ceiling(),
         "large": large,
         "small": small,
     }
@@ -62,8 +61,7 @@ def _small(workloads: Sequence[Workload]) -> list[dict[str, Any]]:
 
 def _large(workload: Workload) -> dict[str, Any]:
     case, bytes_moved = workload.case, workload.bytes_moved(LARGE_ROWS)
-    first = jax.device_put(case.draw(LARGE_ROWS))
-    copies = [first, *(jax.tree.map(jnp.copy, first) for _ in range(timing.COPIES - 1))]
+    copies = timing.copies_of(case.draw(LARGE_ROWS))
     contenders: dict[str, Sequence[Callable[[], Any]]] = {}
     for name, implementation in _OURS.items():
         call = timing.Repeatable(

@@ -46,6 +46,10 @@ class View:
     def flat_shape(self) -> tuple[int, ...]:
         return math.prod(self.data.shape[:-1]), self.data.shape[-1]
 
+    def extent(self) -> tuple[int, ...]:
+        """The rows and the columns that tiles cover, when this is the first result."""
+        return self.flat_shape()
+
     def read(self, block: Block) -> Array:
         raise NotImplementedError
 
@@ -80,6 +84,13 @@ class Rows(View):
     def write(self, block: Block, value: Array) -> None:
         block.tile.store(self._window(block), value)
 
+    def prefetch(self, block: Block, bytes_ahead: int) -> None:
+        """For a later block. It pays when a kernel computes too long to keep memory busy."""
+        rows, width = self.data.shape
+        row = block.row + bytes_ahead // (width * self.data.dtype.itemsize)
+        later = dataclasses.replace(block, row=jnp.minimum(row, rows - block.tile.rows))
+        block.tile.prefetch(self._window(later))
+
     def _window(self, block: Block) -> Any:
         columns = pl.ds(self.start + block.column, block.tile.width)
         return self.data.at[pl.ds(block.row, block.tile.rows), columns]
@@ -95,6 +106,18 @@ class Columns(View):
 
     def read(self, block: Block) -> Array:
         return block.tile.read(self.data.at[pl.ds(block.column, block.tile.width)])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scalar(View):
+    """`[]`, read as the same value for each row."""
+
+    def flat_shape(self) -> tuple[int, ...]:
+        return (1,)
+
+    def read(self, block: Block) -> Array:
+        return block.tile.per_row(self.data[0])
 
 
 @dataclass(frozen=True)
@@ -208,7 +231,7 @@ class _Region:
 
 def _regions(row_map: RowMap, counts: Array | None) -> Iterator[_Region]:
     """Whole tiles, narrower ones for the columns left over, and single rows for the rows."""
-    total_rows, width = row_map.results[0].flat_shape()
+    total_rows, width = row_map.results[0].extent()
     run = math.gcd(row_map.run or 0, total_rows // (1 if counts is None else counts.size))
     is_streamed = streaming.is_streamed(jax.tree.leaves(row_map.inputs)[0])
     tile = dataclasses.replace(row_map.tile(run), is_streamed=is_streamed)

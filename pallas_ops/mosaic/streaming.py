@@ -35,6 +35,21 @@ def load(ref: Any, layout: Any) -> Array:
     return hinted(ref)
 
 
+def prefetch(ref: Any, layout: Any) -> None:
+    """Asks for what a load of `ref` would read to be brought into L2, and does not wait."""
+
+    def request(register: Any, pointer: Any) -> Any:
+        void = ir.Type.parse("!llvm.void")
+        llvm.inline_asm(void, [pointer], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+        return llvm.mlir_undef(register)
+
+    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(),))
+    def hinted(_: Any, memref: Any) -> None:
+        compat.load_with(request, memref, layout.to_mgpu())
+
+    hinted(ref)
+
+
 def _load_register(register: Any, pointer: Any) -> Any:
     count, i32 = mgpu.utils.bitwidth(register) // 32, ir.IntegerType.get_signless(32)
     targets = ", ".join(f"${i}" for i in range(count))

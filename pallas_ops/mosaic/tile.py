@@ -93,6 +93,11 @@ class Tile:
         parts = [load(ref.at[:, columns], self._layout(ref.ndim)) for columns in self._spans]
         return lax.concatenate(parts, 1)
 
+    def prefetch(self, ref: Any) -> None:
+        """Starts the first sweep of `[rows, width]` on its way to L2, if the tile is streamed."""
+        if self.is_streamed:
+            streaming.prefetch(ref.at[:, : self.sweep], self._layout(2))
+
     def load(self, ref: Any) -> Array:
         """`read`, widened to f32."""
         return self.read(ref).astype(jnp.float32)
@@ -115,8 +120,15 @@ class Tile:
     def store_per_row(self, ref: Any, value: Array) -> None:
         compat.store(ref, plgpu.layout_cast(value, self._layout(2).reduce(1)))
 
+    def per_row(self, scalar: Array) -> Array:
+        return plgpu.layout_cast(lax.broadcast(scalar, (self.rows,)), self._layout(2).reduce(1))
+
     def row_index(self) -> Array:
         return plgpu.broadcasted_iota(jnp.int32, (self.rows,), 0, layout=self._layout(2).reduce(1))
+
+    def column_index(self) -> Array:
+        """In registers, so the repeated columns of a last sweep count on."""
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, 1, layout=self._layout(2))
 
     def spread(self, per_row: Array) -> Array:
         """Repeats `[rows]` along each row."""
@@ -129,6 +141,11 @@ class Tile:
             column = plgpu.broadcasted_iota(jnp.int32, last.shape, 1, layout=self._layout(2))
             x = lax.concatenate([whole, jnp.where(column < repeated, 0, last)], 1)
         return x.sum(axis=1) * (1 / self.width)
+
+    def columns(self, x: Array) -> Iterator[Array]:
+        """Each column of integers, `[rows]`. With one thread to a row, this compiles to nothing."""
+        index = self.column_index()
+        return (jnp.where(index == i, x, 0).sum(1) for i in range(self.width))
 
     def unzip(self, pairs: Array) -> tuple[Array, Array]:
         """The two members of each pair. Adding -0 changes nothing, so this compiles to nothing."""

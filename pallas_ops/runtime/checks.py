@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -54,6 +54,21 @@ class Check:
             x = x.clip(max(_INT32.min, jnp.iinfo(x.dtype).min), _INT32.max)
         self._shape(name, x, shape)
         return x.astype(jnp.int32)
+
+    def bits(
+        self,
+        name: str,
+        value: Any,
+        dtype: DTypeLike,
+        *,
+        also: DTypeLike | None = None,
+        min_rank: int = 1,
+    ) -> Array:
+        """Packed data as `dtype`, from that or from the same bits typed as `also`."""
+        dtypes = [dtype] if also is None else [dtype, also]
+        self.dtype(name, getattr(value, "dtype", type(value)), dtypes)  # Before JAX narrows it.
+        x = self.floats(name, value, min_rank=min_rank, dtypes=dtypes)
+        return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
     def per_row(
         self,

@@ -61,6 +61,8 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage = "trac
         return Choice("xla", None, "requested")
     if name is not None and not _kernels(call.op, name):
         raise _cannot_run(call, f"the op has no {name} kernel")
+    if not call.op.kernels:
+        return Choice("xla", None, "the op needs no kernel")
     if platform != "cuda" and name is None:
         return Choice("xla", None, f"kernels need an NVIDIA GPU, not {platform}")
     if platform != "cuda" and name != "interpret":

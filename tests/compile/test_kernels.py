@@ -55,7 +55,7 @@ def test_no_rows_launch_nothing(case, h100s):
 def test_ampere_and_ada(case, capability, gpus):
     devices = gpus(*capability)
     with jax.default_device(devices[0]):  # Which is where Mosaic GPU looks for the architecture.
-        if "fp8" in case.op.__name__ and capability < (8, 9):
+        if case.op.__name__.endswith(("fp8", "nvfp4")) and capability < (8, 9):
             with pytest.raises(ValueError, match=r"needs compute capability 8\.9"):
                 compiled(case, 16384, devices)
         else:

@@ -56,6 +56,11 @@ def exercise():
             po.sampling_probs(logits, top_k=top_k, top_p=top_p).block_until_ready()
         po.sample(jax.random.key(0), logits, temperature=[0, 1, 0, 1, 0]).block_until_ready()
 
+    qweight, strays = jnp.ones((2, 16, 2112), jnp.int32), jnp.arange(-5, 123) * 3
+    for bits, perm in (4, None), (8, None), (4, strays), (8, strays[:64]):
+        po.gptq_marlin_repack(qweight, perm, bits=bits).block_until_ready()
+    po.awq_marlin_repack(qweight[..., :264]).block_until_ready()
+
     candidates = jnp.array([[0, 1, 2], [0, -1, 2], [0, 1, 2**31 - 1], [0, 0, 0]])
     jax.block_until_ready(po.verify_chain_greedy(candidates, candidates + 1))
     for size in 3, 8193, 128256:
@@ -76,7 +81,7 @@ def exercise():
 def test_compute_sanitizer_finds_nothing(tool, summary, monkeypatch, request):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # An allocation for each array.
     command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no"]
-    ours = ["--kernel-name", "regex=filter_and_draw|verify_chain"]
+    ours = ["--kernel-name", "regex=filter_and_draw|verify_chain|marlin_repack"]
     run = subprocess.run(
         [*command, *ours, sys.executable, "-m", __name__],
         cwd=request.config.rootpath,

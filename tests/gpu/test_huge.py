@@ -70,3 +70,16 @@ def test_sampling_offsets_past_2_to_the_31():
         return verified.tokens[-2:, 0]
 
     np.testing.assert_array_equal(last_rows(), [3, size - 1])
+
+
+def test_nvfp4_offsets_past_2_to_the_31():
+    with po.implementation("pallas"):
+        y = po.dequantize_nvfp4(po.quantize_nvfp4(zeros_then_ones(2**19 + 1, 8192), 6), "bfloat16")
+    np.testing.assert_array_equal(np.float32(y[-2:]), [[0] * 8192, [1] * 8192])
+
+
+@pytest.mark.parametrize("perm", [None, np.arange(64)], ids=["plain", "act-order"])
+def test_repack_offsets_past_2_to_the_31(perm):
+    stack = jax.jit(lambda: jnp.zeros((2**15 + 1, 8, 8192), jnp.int32).at[-1].set(-1))()
+    repacked = po.gptq_marlin_repack(stack, perm, bits=4, implementation="cuda")[-2:]
+    assert [np.unique(x).tolist() for x in repacked] == [[0], [-1]]

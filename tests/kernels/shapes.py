@@ -8,7 +8,7 @@ import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
 from pallas_ops.norm.cases import add, layer, rms
-from pallas_ops.quant.cases import codes, floats
+from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
 from pallas_ops.rope.cases import cached, rope
 
 rows = st.integers(1, 19)
@@ -42,6 +42,13 @@ def _rope_case(draw, op, arguments, **strategies):
     )
 
 
+def _nvfp4_case(op, arguments):
+    def build(width, dtype):
+        return Case(op, f"{width} {dtype}", partial(arguments, width=width, dtype=dtype))
+
+    return st.builds(build, st.integers(1, 40).map(lambda n: 16 * n), _dtypes)
+
+
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
 
@@ -59,6 +66,8 @@ CASES = {
     "silu_and_mul_fp8": _case(po.silu_and_mul_fp8, fused, **_fp8),
     "quantize_fp8": _case(po.quantize_fp8, floats, **_fp8),
     "dequantize_fp8": _case(po.dequantize_fp8, codes, **_fp8),
+    "quantize_nvfp4": _nvfp4_case(quantize_nvfp4, scaled),
+    "dequantize_nvfp4": _nvfp4_case(dequantize_nvfp4, nvfp4),
     "apply_rope": _rope_case(po.apply_rope, rope),
     "apply_rope_and_cache": _rope_case(
         po.apply_rope_and_cache,

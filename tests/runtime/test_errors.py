@@ -1,7 +1,10 @@
 """A bad argument is refused while tracing, by an error that names the op and the argument."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pallas_ops as po
@@ -23,6 +26,11 @@ CACHED = {
 YARN = {"rope_type": "yarn", "factor": 2.0}
 KEY, IDS, PROBS = jax.random.key(0), jnp.zeros((4, 2), jnp.int32), jnp.ones((4, 2, 8))
 CHAIN = {"candidates": IDS, "target_probs": PROBS, "uniform": X[:, :2], "uniform_final": W[:4]}
+WORDS, FP4 = jnp.zeros((2, 64), jnp.int32), po.quantize_nvfp4(X)
+
+
+def fp4(**changes):
+    return po.dequantize_nvfp4(dataclasses.replace(FP4, **changes), "float32")
 
 
 def chain(**changes):
@@ -94,6 +102,17 @@ BAD_VALUES = {
     r"uniform must have shape \(4, 2\)": lambda: chain(uniform=X[:, :1]),
     r"uniform_final must have shape \(4,\)": lambda: chain(uniform_final=0.5),
     "threshold_acc must be at most 1": lambda: chain(threshold_acc=1.5),
+    "gptq_marlin_repack: bits must be 4 or 8, got 3": lambda: po.gptq_marlin_repack(WORDS, bits=3),
+    "qweight must hold a multiple .* K = 8 and": lambda: po.gptq_marlin_repack(WORDS, bits=8),
+    "perm must be empty or have K = 16": lambda: po.gptq_marlin_repack(WORDS, AT, bits=4),
+    "awq_marlin_repack: qweight must .* N = 16": lambda: po.awq_marlin_repack(WORDS.T),
+    "scales must have a multiple of 64 columns": lambda: po.marlin_permute_scales(X[:, :32]),
+    "quantize_nvfp4: x must .* multiple of 16": lambda: po.quantize_nvfp4(X[:, :24]),
+    "quantize_nvfp4: global_scale must be from .* got 0": lambda: po.quantize_nvfp4(X, 0),
+    r"quantize_nvfp4: global_scale must .* got shape \(4,\)": lambda: po.quantize_nvfp4(X, W[:4]),
+    r"array.scales must have shape \(128, 16\)": lambda: fp4(is_swizzled=True),
+    "array.packed must have 8 bytes for each block": lambda: fp4(packed=FP4.packed[:, :12]),
+    r"swizzled must end in the axes \(128, 16\)": lambda: po.unswizzle_scales(FP4.scales, 4, 16),
 }
 
 BAD_TYPES = {
@@ -119,6 +138,9 @@ BAD_TYPES = {
         target_probs=PROBS.astype("bfloat16")
     ),
     "verify_chain_sampling: fill must be a static integer": lambda: chain(fill=0.5),
+    "qweight must be int32 or uint32, got int64": lambda: po.awq_marlin_repack(np.int64(WORDS)),
+    "dequantize_nvfp4: array must be an NVFP4Array": lambda: po.dequantize_nvfp4(X, "float32"),
+    "array.scales must be float8_e4m3fn or uint8, got float32": lambda: fp4(scales=X[:, :16]),
 }
 
 

@@ -59,7 +59,7 @@ def put(x, mesh, *spec):
 @pytest.mark.parametrize("split", ["rows", "width", "first argument only"])
 def test_any_sharding_is_right(case, split, mesh, shard_shapes):
     inputs = case.draw(32) | row_count(case, np.int32(21))
-    first = next(name for name in ("x", "x1", "q", "logits", "candidates") if name in inputs)
+    first = next(name for name in case.arguments(1) if name not in SHARED)
 
     def spec(name, x):
         if split == "width" and name != "key":

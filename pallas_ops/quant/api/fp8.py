@@ -1,4 +1,4 @@
-"""Quantised formats."""
+"""FP8 with a scale for each 128 columns."""
 
 import jax.numpy as jnp
 from jax import Array

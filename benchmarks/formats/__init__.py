@@ -1,0 +1,1 @@
+"""Converting a large weight between formats, against the copy bandwidth."""

@@ -14,7 +14,9 @@ from pallas_ops.check.cases import CASES
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/adding-an-op.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/formats.md", "docs/adding-an-op.md"]
+)
 def test_the_python_blocks_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -23,7 +25,8 @@ def test_the_python_blocks_run(page):
 
 @pytest.mark.parametrize("name", po.__all__)
 def test_the_api_page_has_every_name_and_argument(name):
-    page, value = (ROOT / "docs/api.md").read_text(), getattr(po, name)
+    page = "".join((ROOT / "docs" / file).read_text() for file in ("api.md", "formats.md"))
+    value = getattr(po, name)
     assert name in page
     if inspect.isfunction(value):
         [signature] = re.findall(rf"`(?:po\.)?{name}\((.*?)\)` \|", page)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_ops.mosaic.fp8 import Scales
+from pallas_ops.mosaic.fp8 import Scales, needs_fp8
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, Scalar, View, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.nvfp4 import BLOCK, E2M1_MAX, E4M3_MAX, divide
@@ -40,8 +40,8 @@ class _Words(View):
 
     def read(self, block: Block) -> Array:
         tile = block.tile
-        words = (tile.spread(tile.read_per_row(self._window(block).at[:, i])) for i in range(2))
-        return jnp.where(tile.column_index() & _PER_WORD == 0, *words)
+        low, high = (tile.spread(tile.read_per_row(self._window(block).at[:, i])) for i in (0, 1))
+        return jnp.where(tile.column_index() & _PER_WORD == 0, low, high)
 
     def write(self, block: Block, value: Array) -> None:
         _pair_of(block.tile).store(self._window(block), value)
@@ -67,7 +67,8 @@ def _magnitude_code(x: Array) -> Array:
     """
     lines = (2.0, 0.0), (1.0, 2.0), (0.5, 4.0)
     codes = (_to_bits(jnp.abs(x) * slope + (start + _ONES_PLACE)) for slope, start in lines)
-    return functools.reduce(jnp.minimum, codes, _ONES_PLACE_BITS + 7) - _ONES_PLACE_BITS
+    least = functools.reduce(jnp.minimum, codes)
+    return jnp.minimum(least, _ONES_PLACE_BITS + 7) - _ONES_PLACE_BITS
 
 
 def _word_of(columns: Sequence[Array]) -> Array:
@@ -86,6 +87,11 @@ def _from_e2m1(top: Array) -> Array:
     return half.astype(jnp.float32) * 2.0**14
 
 
+def refuses(x: Array, *others: Any, **options: Any) -> str | None:
+    """`x` is the values or their packed bytes. Blocks are counted in 32 bits."""
+    return "an array has 2**33 or more elements" if x.size >= 2**33 else needs_fp8()
+
+
 def quantize_nvfp4(x: Array, global_scale: Array) -> tuple[Array, Array]:
     def body(block: Block, x: Rows, global_scale: Scalar) -> tuple[Array, Array]:
         tile, y, whole = block.tile, block.load(x), block.load(global_scale)
@@ -96,8 +102,8 @@ def quantize_nvfp4(x: Array, global_scale: Array) -> tuple[Array, Array]:
         scaled = y * tile.spread(_reciprocal(rounded * _reciprocal(whole)))
         words = map(_word_of, itertools.batched(tile.columns(_to_bits(scaled)), _PER_WORD))
         pair = _pair_of(tile)
-        kept = (pair.spread(jnp.where(rounded > 0, word, 0)) for word in words)
-        return jnp.where(pair.column_index() == 0, *kept), scale
+        low, high = (pair.spread(jnp.where(rounded > 0, word, 0)) for word in words)
+        return jnp.where(pair.column_index() == 0, low, high), scale
 
     blocks = x.reshape(-1, BLOCK)
     words = _Words(jax.ShapeDtypeStruct((len(blocks), 2), jnp.int32))

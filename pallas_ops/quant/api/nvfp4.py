@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic.fp8 import needs_fp8
 from pallas_ops.quant import nvfp4
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
@@ -41,7 +40,7 @@ class NVFP4Array:
 
 _QUANTIZE = Op(
     references.quantize_nvfp4,
-    (Kernel("pallas", nvfp4.quantize_nvfp4, refuses=needs_fp8),),
+    (Kernel("pallas", nvfp4.quantize_nvfp4, refuses=nvfp4.refuses),),
     axes="...k, -> ...p, ...s",
 )
 
@@ -80,7 +79,7 @@ def quantize_nvfp4(
 
 _DEQUANTIZE = Op(
     references.dequantize_nvfp4,
-    (Kernel("pallas", nvfp4.dequantize_nvfp4, refuses=needs_fp8),),
+    (Kernel("pallas", nvfp4.dequantize_nvfp4, refuses=nvfp4.refuses),),
     axes="...p, ...s, -> ...k",
 )
 

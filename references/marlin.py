@@ -3,8 +3,6 @@
 A weight has `K` rows and `N` columns of unsigned codes. A word holds them from its lowest bits up.
 """
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -48,9 +46,12 @@ def _to_marlin(codes: Array, bits: int) -> Array:
 
 
 def _unpack(words: Array, bits: int) -> Array:
-    shifts = bits * lax.broadcasted_iota(jnp.int32, (*words.shape, 32 // bits), words.ndim)
-    return words[..., None] >> shifts & 2**bits - 1
+    return (words[..., None] >> _shifts(words.ndim, bits) & 2**bits - 1).astype(jnp.uint8)
 
 
 def _pack(codes: Array, bits: int) -> Array:
-    return functools.reduce(jnp.bitwise_or, (codes[..., i] << bits * i for i in range(32 // bits)))
+    return (codes.astype(jnp.int32) << _shifts(codes.ndim - 1, bits)).sum(-1, dtype=jnp.int32)
+
+
+def _shifts(leading: int, bits: int) -> Array:
+    return bits * lax.broadcasted_iota(jnp.int32, (*[1] * leading, 32 // bits), leading)

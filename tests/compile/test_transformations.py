@@ -195,3 +195,25 @@ def test_vmap_with_a_scalar_setting_is_one_launch(in_axes, h100s):
     found = instructions(jax.jit(mapped).lower(*types).compile())
     assert found["cuda"] == 1
     assert "while" not in found
+
+
+@each_mesh
+def test_a_speculative_step_under_shard_map(axis_type, h100s):
+    def step(key, candidates, logits):
+        probs = po.sampling_probs(logits, top_k=50)
+        uniform = jnp.full(candidates.shape, 0.5)
+        verified = po.verify_chain_sampling(
+            candidates, probs, uniform, uniform[:, 0], draft_probs=jnp.zeros(probs.shape)
+        )
+        return verified, po.sample(key, logits, top_p=0.9)
+
+    mesh, specs = mesh_of(h100s, axis_type), (P(), P("data"), P("data"))
+    types = [((2,), jnp.uint32), ((8, 5), jnp.int32), ((8, 5, 4096), jnp.bfloat16)]
+    arguments = (
+        jax.ShapeDtypeStruct(*t, sharding=NamedSharding(mesh, spec))
+        for t, spec in zip(types, specs, strict=True)
+    )
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    program = jax.jit(mapped).lower(*arguments).compile()
+    assert not collectives(program)
+    assert instructions(program)["cuda"] == 3

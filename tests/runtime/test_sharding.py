@@ -133,3 +133,13 @@ def test_the_interpreted_kernel(mesh):
     x, weight = random(8, 64), random(64)
     got = po.rms_norm(put(x, mesh, "data"), weight, num_rows=5, implementation="interpret")
     assert_agree(got, po.rms_norm(x, weight, num_rows=5))
+
+
+def test_vmap_over_a_sharded_scalar_setting(mesh, shard_shapes):
+    logits, temperatures = random(4, 2, 64), np.float32([0, 0.5, 1, 2])
+    mapped = jax.vmap(lambda x, t: po.sampling_probs(x, temperature=t, top_k=5))
+    got = jax.jit(mapped)(put(logits, mesh, "data", "model"), put(temperatures, mesh, "data"))
+    want = po.sampling_probs(
+        logits, temperature=temperatures[:, None], top_k=5, implementation="xla"
+    )
+    assert_agree(got, want)

@@ -18,6 +18,8 @@ from pallas_ops.ffi import Library
 from pallas_ops.runtime import choice, padding, primitive
 from tests.support import SHARED, assert_agree, collectives, each_op, random, row_count
 
+_STANDS_IN = jax.make_user_context(None)  # Keeps these programs apart in the caches of `jit`.
+
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
 def mesh(request):
@@ -42,9 +44,8 @@ def shard_shapes(request, monkeypatch):
     )
     monkeypatch.setattr(primitive, "_run_kernel", run)
     monkeypatch.setattr(Library, "_obstacle", lambda self: None)
-    jax.clear_caches()
-    yield shapes
-    jax.clear_caches()
+    with _STANDS_IN(request.node.nodeid):
+        yield shapes
 
 
 def _named(call):

@@ -13,6 +13,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from jax.experimental import topologies
 
+import pallas_ops as po
+
 jax.config.update("jax_num_cpu_devices", 4)
 HAS_GPU = jax.default_backend() == "gpu"
 
@@ -99,6 +101,10 @@ def gpus():
         )
         return topology.devices
 
+    # The plugin assembles for the architecture of its first kernel ever after, so that is Hopper.
+    sharding = jax.sharding.make_single_device_sharding(with_capability(9, 0)[0])
+    first = jax.jit(functools.partial(po.bias_act, implementation="pallas"))
+    first.lower(jax.ShapeDtypeStruct((128,), "float32", sharding=sharding)).compile()
     return with_capability
 
 

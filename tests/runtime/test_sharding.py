@@ -57,7 +57,11 @@ def put(x, mesh, *spec):
 
 
 @each_op
-@pytest.mark.parametrize("split", ["rows", "width", "first argument only"])
+@pytest.mark.parametrize(
+    ("split", "shard_shapes"),
+    [("rows", False), ("rows", True), ("width", True), ("first argument only", True)],
+    indirect=["shard_shapes"],
+)
 def test_any_sharding_is_right(case, split, mesh, shard_shapes):
     inputs = case.draw(32) | row_count(case, np.int32(21))
     first = next(name for name in case.arguments(1) if name not in SHARED)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from jax import Array
@@ -16,7 +15,8 @@ from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
 import pallas_ops as po
-from examples.llama import Config, Layer, Model
+from examples import matrices
+from examples.llama import Config, Layer, Matrix, Model
 
 # The only value of each setting that this model implements.
 _SUPPORTED = {
@@ -24,8 +24,8 @@ _SUPPORTED = {
     "attention_bias": False,
     "mlp_bias": False,
     "partial_rotary_factor": 1.0,
-    "quantization_config": None,
 }
+_WEIGHTS = "*model*.safetensors"  # AutoGPTQ writes gptq_model-4bit-128g.safetensors.
 
 
 class CheckpointError(ValueError):
@@ -37,20 +37,21 @@ def locate(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        _read_config(Path(snapshot_download(name, allow_patterns=["config.json"])))
-        return Path(
-            snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-        )
+        configs = Path(snapshot_download(name, allow_patterns=["*config.json"]))
+        _matrix_reader(configs, _read_config(configs), None)
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", _WEIGHTS]))
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
         raise CheckpointError(
             f"{name!r} is not a folder, and downloading it failed: {error}"
         ) from error
 
 
-def load_model(folder: Path, dtype: DTypeLike) -> Model:
+def load_model(folder: Path, dtype: DTypeLike, quantize: str | None = None) -> Model:
+    """`quantize` is one of `matrices.FORMATS`. It rounds the layers, but not the embeddings."""
     settings = _read_config(folder)
     try:
-        return _assemble(settings, _read_weights(folder, dtype), _stop_tokens(folder, settings))
+        stop, read = _stop_tokens(folder, settings), _matrix_reader(folder, settings, quantize)
+        return _assemble(settings, _read_weights(folder, dtype), read, stop)
     except KeyError as missing:
         raise CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
 
@@ -101,14 +102,26 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return settings
 
 
+def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None) -> matrices.Reader:
+    """Early checkpoints have their quantisation settings in a file of their own."""
+    gptq, awq = (
+        _read_json(folder / f"{name}_config.json", optional=True) for name in ("quantize", "quant")
+    )
+    in_files = {"quant_method": "gptq"} | gptq if gptq else awq and {"quant_method": "awq"} | awq
+    return matrices.reader(in_files | (settings.get("quantization_config") or {}), quantize)
+
+
 def _read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Array]:
-    files = sorted(folder.glob("model*.safetensors"))
+    files = sorted(folder.glob(_WEIGHTS))
     if not files:
-        raise CheckpointError(f"{folder} has no model*.safetensors")
+        raise CheckpointError(f"{folder} has no {_WEIGHTS}")
     weights: dict[str, Array] = {}
     for file in files:
         try:
-            weights |= {name: x.astype(dtype) for name, x in load_file(file).items()}
+            for name, x in load_file(file).items():
+                if name in weights:
+                    raise CheckpointError(f"{name} is in {file} and in another file beside it")
+                weights[name] = x.astype(dtype) if name.endswith(".weight") else x
         except SafetensorError as error:
             raise CheckpointError(f"cannot read {file}: {error}") from error
     return weights
@@ -120,22 +133,29 @@ def _stop_tokens(folder: Path, settings: dict[str, Any]) -> tuple[int, ...]:
     return (stop,) if isinstance(stop, int) else tuple(stop or ())
 
 
-def _assemble(settings: dict[str, Any], weights: dict[str, Array], stop: tuple[int, ...]) -> Model:
+def _assemble(
+    settings: dict[str, Any],
+    weights: dict[str, Array],
+    read: matrices.Reader,
+    stop: tuple[int, ...],
+) -> Model:
     def layer(index: int) -> Layer:
-        def take(name: str) -> Array:
-            return weights.pop(f"model.layers.{index}.{name}.weight")
+        prefix = f"model.layers.{index}"
+
+        def joined(block: str, *names: str) -> list[Matrix]:
+            return read(weights, [f"{prefix}.{block}.{name}_proj" for name in names])
 
         return Layer(
-            attention_norm=take("input_layernorm"),
-            q=take("self_attn.q_proj"),
-            k=take("self_attn.k_proj"),
-            v=take("self_attn.v_proj"),
-            attention_out=take("self_attn.o_proj"),
-            mlp_norm=take("post_attention_layernorm"),
-            gate_up=jnp.concatenate([take("mlp.gate_proj"), take("mlp.up_proj")]),
-            down=take("mlp.down_proj"),
+            attention_norm=weights[f"{prefix}.input_layernorm.weight"],
+            qkv=joined("self_attn", "q", "k", "v"),
+            attention_out=joined("self_attn", "o")[0],
+            mlp_norm=weights[f"{prefix}.post_attention_layernorm.weight"],
+            gate_up=joined("mlp", "gate", "up"),
+            down=joined("mlp", "down")[0],
         )
 
+    if "lm_head.qweight" in weights:
+        raise CheckpointError("unsupported quantised lm_head: this example needs it in floats")
     heads = settings["num_attention_heads"]
     config = Config(
         kv_heads=settings.get("num_key_value_heads") or heads,

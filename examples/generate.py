@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import checkpoint, decoding, llama, speculation
+from examples import checkpoint, decoding, llama, matrices, speculation
 
 DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -28,6 +28,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-new-tokens", type=int, default=64, help="stop after this many (default: 64)")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, else f32")
+    add("--quantize", choices=matrices.FORMATS, help="round the layers' weights while loading")
     add(
         "--implementation",
         choices=["pallas", "cuda", "xla", "interpret"],
@@ -93,7 +94,7 @@ def generate(options: argparse.Namespace) -> None:
     dtype = options.dtype or ("f32" if device.platform == "cpu" else "bf16")
     folder = checkpoint.locate(options.model)
     model, tokenizer = (
-        checkpoint.load_model(folder, DTYPES[dtype]),
+        checkpoint.load_model(folder, DTYPES[dtype], options.quantize),
         checkpoint.load_tokenizer(folder),
     )
     draft = None if options.draft is None else load_draft(options.draft, dtype, tokenizer)

@@ -19,17 +19,19 @@ class Config:
     stop_tokens: tuple[int, ...]
 
 
+Matrix = Array | po.MarlinWeight | po.NVFP4Array
+"""`[out, in]`, as checkpoints store them, but that a `MarlinWeight` is `[in, out]`."""
+
+
 class Layer(NamedTuple):
-    """Matrices are `[out, in]`, as checkpoints store them."""
+    """`qkv` and `gate_up` are one matrix each, unless act-order keeps their parts apart."""
 
     attention_norm: Array
-    q: Array
-    k: Array
-    v: Array
-    attention_out: Array
+    qkv: list[Matrix]
+    attention_out: Matrix
     mlp_norm: Array
-    gate_up: Array
-    down: Array
+    gate_up: list[Matrix]
+    down: Matrix
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +66,7 @@ def forward(
     for layer, next_norm, layer_cache in zip(model.layers, norms[1:], cache, strict=True):
         x, layer_cache = _attend(model, layer, x, positions, *layer_cache)
         x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
-        x = po.silu_and_mul(x @ layer.gate_up.T) @ layer.down.T
+        x = linear(po.silu_and_mul(*(linear(x, w) for w in layer.gate_up)), layer.down)
         x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
         new_cache.append(layer_cache)
     return x, new_cache
@@ -74,15 +76,21 @@ def logits(model: Model, hidden: Array) -> Array:
     return jnp.matmul(hidden, model.unembedding.T, preferred_element_type=jnp.float32)
 
 
+def linear(x: Array, w: Matrix) -> Array:
+    if isinstance(w, po.MarlinWeight):
+        return po.marlin_matmul(x, w)
+    return po.nvfp4_matmul(x, w) if isinstance(w, po.NVFP4Array) else x @ w.T
+
+
 def _attend(
     model: Model, layer: Layer, x: Array, positions: Array, keys: Array, values: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    q, k, v = (
-        (x @ w.T).reshape(len(x), -1, model.config.head_dim) for w in (layer.q, layer.k, layer.v)
-    )
+    heads = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
+    heads, kv_heads = heads.reshape(len(x), -1, model.config.head_dim), model.config.kv_heads
+    q, k, v = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], 1)
     q, _, keys, values = po.apply_rope_and_cache(
         q, k, v, positions, model.rope, keys, values, positions
     )
     is_visible = jnp.arange(len(keys)) <= positions[:, None]
     heads = jax.nn.dot_product_attention(q, keys, values, mask=is_visible[None])
-    return heads.reshape(len(x), -1) @ layer.attention_out.T, (keys, values)
+    return linear(heads.reshape(len(x), -1), layer.attention_out), (keys, values)

@@ -3,12 +3,15 @@
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
 from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 from pallas_ops.quant.api import (
+    MarlinWeight,
     NVFP4Array,
     awq_marlin_repack,
     dequantize_fp8,
     dequantize_nvfp4,
     gptq_marlin_repack,
+    marlin_matmul,
     marlin_permute_scales,
+    nvfp4_matmul,
     quantize_fp8,
     quantize_nvfp4,
     swizzle_scales,
@@ -30,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "MarlinWeight",
     "NVFP4Array",
     "ScalarType",
     "Verified",
@@ -46,7 +50,9 @@ __all__ = [
     "gptq_marlin_repack",
     "implementation",
     "layer_norm",
+    "marlin_matmul",
     "marlin_permute_scales",
+    "nvfp4_matmul",
     "quantize_fp8",
     "quantize_nvfp4",
     "rms_norm",

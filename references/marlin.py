@@ -1,34 +1,111 @@
-"""From the packed integer weights of GPTQ and AWQ checkpoints to Marlin's layout.
+"""Integer weights in Marlin's layout: from GPTQ and AWQ checkpoints, from floats, and back.
 
 A weight has `K` rows and `N` columns of unsigned codes. A word holds them from its lowest bits up.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+from .quant import product_in_f32
 
 TILE_ROWS, TILE_COLUMNS = 16, 64
+
+_WORD_ORDER = {4: "abgqjpsh", 8: "abgqjsph"}
 
 
 def gptq_marlin_repack(qweight: Array, perm: Array | None = None, *, bits: int) -> Array:
     *batch, words, columns = qweight.shape
-    codes = _unpack(qweight, bits).mT.reshape(*batch, words * (32 // bits), columns)
+    codes = unpack(qweight, bits).mT.reshape(*batch, words * (32 // bits), columns)
     if perm is not None:
         codes = jnp.take_along_axis(codes, perm.clip(0)[..., None], -2, mode="clip")
     return _to_marlin(codes, bits)
 
 
 def awq_marlin_repack(qweight: Array) -> Array:
-    """An AWQ word holds the four even columns of eight, and then the four odd ones."""
     *rows, words = qweight.shape
-    codes = _unpack(qweight, 4).reshape(*rows, words, 2, 4).mT
-    return _to_marlin(codes.reshape(*rows, words * 8), 4)
+    return _to_marlin(from_awq_order(unpack(qweight, 4).reshape(*rows, words * 8)), 4)
+
+
+def from_awq_order(fields: Array) -> Array:
+    """An AWQ word holds the four even columns of eight, and then the four odd ones."""
+    *rows, columns = fields.shape
+    return fields.reshape(*rows, columns // 8, 2, 4).mT.reshape(fields.shape)
 
 
 def marlin_permute_scales(scales: Array) -> Array:
     *rows, columns = scales.shape
     if rows[-1] == 1:
         return scales.reshape(*rows, columns // 32, 4, 4, 2).swapaxes(-3, -2).reshape(scales.shape)
-    return scales.reshape(*rows, columns // 64, 8, 8).mT.reshape(scales.shape)
+    return scales_by_tile(scales).reshape(scales.shape)
+
+
+def scales_by_tile(scales: Array) -> Array:
+    *rows, columns = scales.shape
+    tiles = *rows, columns // TILE_COLUMNS
+    return scales.reshape(*tiles, 8, 8).mT.reshape(*tiles, TILE_COLUMNS)
+
+
+def quantize(w: Array, *, bits: int, group_size: int | None) -> tuple[Array, Array]:
+    """The codes in Marlin's layout, and for each group the least scale that clips nothing."""
+    groups = w.astype(jnp.float32).reshape(-1, group_size or len(w), w.shape[1])
+    zero = 2 ** (bits - 1)
+    scales = jnp.maximum(groups.max(1) / (zero - 1), groups.min(1) / -zero)
+    scales = jnp.where(jnp.isnan(groups).any(1), jnp.nan, scales)  # A CPU's max may skip it.
+    scales = lax.optimization_barrier(scales.astype(jnp.bfloat16))
+    steps = groups / jnp.where(scales == 0, 1, scales)[:, None].astype(jnp.float32)
+    codes = jnp.clip(jnp.round(steps) + zero, 0, 2 * zero - 1).astype(jnp.uint8)
+    return _to_marlin(codes.reshape(w.shape), bits), scales
+
+
+def dequantize(
+    qweight: Array,
+    scales: Array,
+    zeros: Array | None,
+    perm: Array | None,
+    *,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+) -> Array:
+    stored = _stored_rows(qweight, scales, zeros).astype(dtype)[: shape[0], : shape[1]]
+    return stored if perm is None else stored[jnp.argsort(perm)]
+
+
+def marlin_matmul(
+    x: Array,
+    qweight: Array,
+    scales: Array,
+    zeros: Array | None,
+    perm: Array | None,
+    *,
+    group_size: int | None,
+    rows: int | None,
+    columns: int | None,
+) -> Array:
+    scales = lax.optimization_barrier(scales.astype(x.dtype))  # Or XLA may skip a rounding.
+    w = _stored_rows(qweight, scales, zeros).astype(x.dtype)[:rows, :columns]
+    return product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w)).astype(x.dtype)
+
+
+def in_stored_order(x: Array, perm: Array | None) -> Array:
+    return x if perm is None else x.take(perm.clip(0), -1, mode="clip")
+
+
+def bits_of(tiles: Array) -> int:
+    return tiles.shape[-1] * 32 // (TILE_ROWS * TILE_COLUMNS)
+
+
+def _stored_rows(qweight: Array, scales: Array, zeros: Array | None) -> Array:
+    """The padded weight in f32, which holds it exactly unless the scales are f32 too."""
+
+    def of_each_code(tiles: Array) -> Array:
+        by_column = tiles.reshape(*tiles.shape[:2], 8, 8).mT.reshape(len(tiles), 1, -1)
+        return by_column.astype(jnp.float32)
+
+    codes = _from_marlin(qweight)
+    groups = codes.reshape(len(scales), -1, codes.shape[1]).astype(jnp.float32)
+    zero = 2 ** (bits_of(qweight) - 1) if zeros is None else of_each_code(zeros)
+    return ((groups - zero) * of_each_code(scales)).reshape(codes.shape)
 
 
 def _to_marlin(codes: Array, bits: int) -> Array:
@@ -39,13 +116,19 @@ def _to_marlin(codes: Array, bits: int) -> Array:
     *batch, rows, columns = codes.shape
     down, across = rows // TILE_ROWS, columns // TILE_COLUMNS
     tiles = codes.reshape(*batch, down, 2, 4, 2, across, 4, 2, 8)
-    in_lane = "jpsh" if bits == 4 else "jsph"
-    axes = [len(batch) + "ahqpbjsg".index(axis) for axis in f"abgq{in_lane}"]
+    axes = [len(batch) + "ahqpbjsg".index(axis) for axis in _WORD_ORDER[bits]]
     fields = tiles.transpose(*range(len(batch)), *axes)
     return _pack(fields.reshape(*batch, down, TILE_ROWS * columns * bits // 32, 32 // bits), bits)
 
 
-def _unpack(words: Array, bits: int) -> Array:
+def _from_marlin(tiles: Array) -> Array:
+    (down, across, _), bits = tiles.shape, bits_of(tiles)
+    fields = unpack(tiles, bits).reshape(down, across, 8, 4, 4, 2, 2, 2)
+    codes = fields.transpose([_WORD_ORDER[bits].index(axis) for axis in "ahqpbjsg"])
+    return codes.reshape(down * TILE_ROWS, across * TILE_COLUMNS)
+
+
+def unpack(words: Array, bits: int) -> Array:
     return (words[..., None] >> _shifts(words.ndim, bits) & 2**bits - 1).astype(jnp.uint8)
 
 

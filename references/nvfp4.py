@@ -4,8 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from .quant import E4M3_MAX, product_in_f32
+
 BLOCK = 16
-E2M1_MAX, E4M3_MAX = 6.0, 448.0
+E2M1_MAX = 6.0
 SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -36,6 +38,12 @@ def dequantize_nvfp4(
     codes = jnp.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape, BLOCK)
     y = _from_e2m1(codes) * divide(scales.astype(jnp.float32), global_scale)[..., None]
     return y.reshape(*packed.shape[:-1], 2 * packed.shape[-1]).astype(dtype)
+
+
+def nvfp4_matmul(x: Array, packed: Array, scales: Array, global_scale: Array) -> Array:
+    """A code times its scale is exact in either half, so only the result is rounded."""
+    w = dequantize_nvfp4(packed, scales, jnp.float32(1), dtype=x.dtype)
+    return (product_in_f32(x, w.T) / global_scale).astype(x.dtype)
 
 
 def swizzle_scales(scales: Array) -> Array:

@@ -16,6 +16,7 @@ from pallas_ops.check.compare import error
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
 
 SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key", "global_scale"}
+SHARED |= {"codes", "weight_scales", "zeros", "order"}
 """The arguments that every row shares."""
 
 TARGETS = {"pallas": 'call_target="mosaic_gpu', "cuda": 'call_target="pallas_ops_'}
@@ -79,3 +80,7 @@ def collectives(compiled):
     return set(
         re.findall("all-gather|all-to-all|all-reduce|collective-permute", compiled.as_text())
     )
+
+
+def needs_hopper(case):
+    return case.op.__name__.endswith("matmul")

@@ -13,7 +13,7 @@ from pallas_ops.__main__ import main
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.compare import error, error_but_for_ties
 from pallas_ops.norm import kernels
-from tests.support import each_case, random
+from tests.support import each_op, random
 
 pytestmark = pytest.mark.interpret
 
@@ -25,7 +25,7 @@ def test_every_op_has_cases():
     assert {case.op.__name__ for case in CASES} == functions - tools - transposes
 
 
-@each_case
+@each_op
 def test_an_error_of_one_percent_in_any_result_fails(case):
     results = jax.tree.leaves(case.function("xla")(case.draw(5)))
     for y in results:

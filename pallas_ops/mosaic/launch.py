@@ -48,7 +48,7 @@ def share_blocks(block: Array, jobs: Sequence[tuple[int, Callable[[Array], None]
     lax.cond(block < blocks, lambda: job(block), lambda: share_blocks(block - blocks, others))
 
 
-def split_index(index: Array, size: int) -> tuple[Array, Array]:
+def split_index(index: Array, size: Array | int) -> tuple[Array, Array]:
     """`divmod` for an index that is never negative, without the corrections for one that is."""
     return lax.div(index, size), lax.rem(index, size)
 

@@ -19,7 +19,8 @@ from jax.typing import DTypeLike
 from pallas_ops.mosaic.fp8 import Scales, needs_fp8
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, Scalar, View, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small
-from pallas_ops.references.nvfp4 import BLOCK, E2M1_MAX, E4M3_MAX, divide
+from pallas_ops.references.nvfp4 import BLOCK, E2M1_MAX, divide
+from pallas_ops.references.quant import E4M3_MAX
 from pallas_ops.runtime import Padding
 
 _PER_WORD = 8

@@ -1,7 +1,8 @@
 """Which axes of an op are independent, written like an einsum: `"...d, d -> ...d"`.
 
 - `...` stands for any number of row axes. `vmap` folds into them, and they may be sharded.
-- An upper-case letter is another independent axis, such as heads. It may be sharded.
+- An upper-case letter is another independent axis, such as heads. It may be sharded. Its
+  length may differ between arrays, as when one packs it. If no result has it, it is summed over.
 - A lower-case letter is an axis that a kernel needs whole.
 - `t` or `T`, after `...`, is the last row axis, for ops that have to name it.
 - `...?` is one value for each row, or a scalar that stands for all of them.
@@ -51,6 +52,13 @@ class Axes:
             batchable=tuple(term.startswith("...") for term in arrays),
             scalars=tuple(scalars),
         )
+
+    @property
+    def summed(self) -> Labels:
+        """The axes whose shards each give a part of the results."""
+        kept = {label for result in self.results for label in result} | set(self.rows)
+        given = dict.fromkeys(label for array in self.arrays for label in array)
+        return tuple(label for label in given if label.isupper() and label not in kept)
 
     def has_rows(self, labels: Labels) -> bool:
         return set(self.rows) <= set(labels)

@@ -28,6 +28,11 @@ class Check:
         if not holds:
             raise ValueError(f"{self.op}: {name} must {needs}, got {got}")
 
+    def instance(self, name: str, value: Any, kind: type) -> None:
+        if not isinstance(value, kind):
+            got = type(value).__name__
+            raise TypeError(f"{self.op}: {name} must be of type {kind.__name__}, got {got}")
+
     def floats(
         self,
         name: str,

@@ -41,3 +41,16 @@ def needs(capability: tuple[int, int], what: str) -> str | None:
     return "{} needs compute capability {}.{}, and this GPU has {}.{}".format(
         what, *capability, *found
     )
+
+
+def needs_hopper(what: str) -> str | None:
+    """For an instruction that later GPUs lack too."""
+    found = compute_capability()
+    if found == HOPPER:
+        return None
+    return "{} needs compute capability 9.0 (Hopper), and this GPU has {}.{}".format(what, *found)
+
+
+def multiprocessors() -> int:
+    """Those of the default device, or of an H100 where there is none."""
+    return getattr(get_default_device(), "core_count", None) or 132

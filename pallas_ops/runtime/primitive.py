@@ -167,7 +167,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: st
 
     # A kernel sees one device's arrays, and cannot take refs that are typed as varying over a mesh.
     local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in types])
-    results = mlir.lower_fun(run)(local, *values)
+    with jax.enable_x64(False):
+        results = mlir.lower_fun(run)(local, *values)
     ctx.set_tokens_out(local.tokens_out)
     return results
 

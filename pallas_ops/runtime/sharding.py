@@ -6,12 +6,13 @@ automatic axes only the compiler knows them, and it calls back while it partitio
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
@@ -33,9 +34,9 @@ def explicit_mesh(flat: Sequence[Array]) -> Any:
 def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -> Sequence[Array]:
     with jax.sharding.use_abstract_mesh(mesh):
         run, flat = _with_local_counts(run, call, flat)
-        specs, result_specs = _local_specs(call, [jax.typeof(x) for x in flat], mesh)
+        local, specs, result_specs = _split(run, call, [jax.typeof(x) for x in flat], mesh)
         return jax.shard_map(
-            lambda *shards: tuple(run(*shards)),
+            local,
             out_specs=result_specs,
             axis_names=compat.free_explicit_axes(mesh),
         )(*map(jax.sharding.reshard, flat, specs))
@@ -77,11 +78,8 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     run, flat = _with_local_counts(run, call, flat)
     labels, result_labels = call.labels(flat), call.axes(flat).results
 
-    def local(*shards: Array) -> tuple[Array, ...]:
-        return tuple(run(*shards))
-
     def partition(mesh: Any, types: Sequence[Any], result_types: Any) -> tuple[Any, ...]:
-        specs = _local_specs(call, types, mesh)
+        local, *specs = _split(run, call, types, mesh)
         shardings, result_shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
         return mesh, local, result_shardings, shardings
 
@@ -90,37 +88,50 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
 
     in_order = dict.fromkeys(label for array in (*labels, *result_labels) for label in array)
     whole = tuple(label for label in in_order if not is_independent(label))
-    partitioned = custom_partitioning(local)
+    partitioned = custom_partitioning(lambda *arrays: tuple(run(*arrays)))
     partitioned.def_partition(
         partition,
         sharding_rule=SdyShardingRule(
             factors(labels),
             factors(result_labels),
             need_replication_factors=factors([whole])[0],
+            reduction_factors=factors([call.axes(flat).summed])[0],
         ),
     )
     return partitioned(*flat)
 
 
-def _local_specs(
-    call: Call, types: Sequence[Any], mesh: Any
-) -> tuple[tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
-    """How to split the operands and the results: each label as the first operand splits it."""
-    labels, result_labels = call.labels(types), call.axes(types).results
+def _split(
+    run: Run, call: Call, types: Sequence[Any], mesh: Any
+) -> tuple[Run, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
+    """What each device runs, and the specs of its operands and results.
+
+    Each label is split as in the first operand that splits it.
+    """
+    labels, axes = call.labels(types), call.axes(types)
+    lengths: dict[str, int] = defaultdict(int)  # Their greatest common divisor.
+    for array, t in zip(labels, types, strict=True):
+        for label, size in zip(array, t.shape, strict=True):
+            lengths[label] = math.gcd(lengths[label], size)
+
     split: dict[str, tuple[str, ...]] = {}
     for array, t in zip(labels, types, strict=True):
-        for label, size, entry in zip(array, t.shape, t.sharding.spec, strict=False):
+        for label, entry in zip(array, t.sharding.spec, strict=False):
             names = (entry,) if isinstance(entry, str) else tuple(entry or ())
-            beside = {x for other in (*labels, *result_labels) if label in other for x in other}
+            beside = {x for other in (*labels, *axes.results) if label in other for x in other}
             is_free = not any(name in split.get(x, ()) for x in beside for name in names)
-            is_even = size % math.prod(mesh.shape[name] for name in names) == 0
+            is_even = lengths[label] % math.prod(mesh.shape[name] for name in names) == 0
             if names and is_independent(label) and is_free and is_even:
                 split.setdefault(label, names)
+
+    def local(*shards: Array) -> tuple[Array, ...]:
+        summed = tuple(name for label in axes.summed for name in split.get(label, ()))
+        return lax.psum(tuple(run(*shards)), summed)
 
     def specs(arrays: Sequence[Labels]) -> tuple[PartitionSpec, ...]:
         return tuple(PartitionSpec(*map(split.get, array)) for array in arrays)
 
-    return specs(labels), specs(result_labels)
+    return local, specs(labels), specs(axes.results)
 
 
 def _with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run, Sequence[Array]]:

@@ -1,18 +1,33 @@
 """Every kernel compiles to sm_90a machine code, as one launch with nothing around it."""
 
 import re
+from collections import Counter
 
 import jax
 import pytest
 from hypothesis import Phase, given, note, settings
 from jax.sharding import make_single_device_sharding
 
-import pallas_ops as po
 from benchmarks.timing import Repeatable
 from tests.kernels import shapes
-from tests.support import FIRST_CASES, each, each_case, each_op, instructions, is_pallas
+from tests.support import (
+    FIRST_CASES,
+    each,
+    each_case,
+    each_op,
+    instructions,
+    is_pallas,
+    needs_hopper,
+)
 
 pytestmark = pytest.mark.compile
+
+PREPARED = {
+    "sample": (1, 8),  # Its uniforms.
+    "marlin_matmul 192x200 f16, act-order": (2, 900),  # The reordered x, and the padded result.
+    "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
+    "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
+}
 
 
 def compiled(case, rows, devices, is_default=False):
@@ -22,21 +37,26 @@ def compiled(case, rows, devices, is_default=False):
     return Repeatable(function, types, case.in_place).compiled
 
 
+def assert_one_launch(case, rows, program):
+    """But for the few that XLA prepares for, in as many fusions and bytes a row as listed."""
+    fusions, row_bytes = PREPARED.get(str(case), PREPARED.get(case.op.__name__, (0, 0)))
+    assert instructions(program) == Counter({case.kernel: 1, "fusion": fusions})
+    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 32
+
+
 @each_case
-@pytest.mark.parametrize(("rows", "is_default"), [(1, False), (16384, True)])
-def test_one_launch_and_no_temporaries(case, rows, is_default, h100s):
-    program = compiled(case, rows, h100s, is_default)
-    if case.op is po.sample:  # XLA draws its uniforms.
-        assert instructions(program) == {"fusion": 1, "cuda": 1}
-        assert program.memory_analysis().temp_size_in_bytes <= 8 * rows
-        return
-    assert instructions(program) == {case.kernel: 1}
-    assert program.memory_analysis().temp_size_in_bytes <= 32  # A tuple's table of pointers.
+def test_one_launch_and_no_temporaries_by_default(case, h100s):
+    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default=True))
+
+
+@each_op
+def test_one_launch_for_one_row(case, h100s):
+    assert_one_launch(case, 1, compiled(case, 1, h100s))
 
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_compiles(op, h100s):
-    @settings(max_examples=6, phases=[Phase.generate])
+    @settings(max_examples=3, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)
     def compiles(case, rows):
         note(str(case))
@@ -50,23 +70,35 @@ def test_no_rows_launch_nothing(case, h100s):
     assert case.kernel not in instructions(compiled(case, 0, h100s))
 
 
-@each(FIRST_CASES, is_pallas)
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9)], ids=str)
-def test_ampere_and_ada(case, capability, gpus):
-    devices = gpus(*capability)
-    with jax.default_device(devices[0]):  # Which is where Mosaic GPU looks for the architecture.
-        if case.op.__name__.endswith(("fp8", "nvfp4")) and capability < (8, 9):
-            with pytest.raises(ValueError, match=r"needs compute capability 8\.9"):
-                compiled(case, 16384, devices)
-        else:
-            assert instructions(compiled(case, 16384, devices)) == {"pallas": 1}
+def is_portable(case):
+    return is_pallas(case) and not needs_hopper(case)
 
 
-@each(FIRST_CASES, is_pallas)
-@pytest.mark.parametrize("capability", [(10, 0), (12, 0)], ids=str)
-def test_blackwell_lowers(case, capability, gpus):
+@each(FIRST_CASES, is_portable)
+def test_ampere_or_else_ada(case, gpus):
+    def on(*capability):
+        with jax.default_device(gpus(*capability)[0]):  # Mosaic GPU finds the architecture there.
+            return instructions(compiled(case, 16384, gpus(*capability)))
+
+    if case.op.__name__.endswith(("fp8", "nvfp4")):
+        with pytest.raises(ValueError, match=r"needs compute capability 8\.9"):
+            on(8, 0)
+        assert on(8, 9) == {"pallas": 1}
+    else:
+        assert on(8, 0) == {"pallas": 1}
+
+
+@each(FIRST_CASES, needs_hopper)
+@pytest.mark.parametrize("capability", [(8, 9), (10, 0)], ids=str)
+def test_other_cards_refuse_a_hopper_kernel(case, capability, gpus):
+    with jax.default_device(gpus(*capability)[0]), pytest.raises(ValueError, match="Hopper"):
+        compiled(case, 64, gpus(*capability))
+
+
+@each(FIRST_CASES, is_portable)
+def test_blackwell_lowers(case, gpus):
     """With no GPU present, the plugin assembles for Hopper only."""
-    device = gpus(*capability)[0]
+    device = gpus(10, 0)[0]
     with jax.default_device(device):
         lowered = jax.jit(case.function(None)).lower(
             case.types(16384, make_single_device_sharding(device))

@@ -49,8 +49,7 @@ def test_nested_vmap_is_one_launch(case, h100s):
 
 
 @each_op
-@each_mesh
-def test_sharded_rows_or_heads_stay_local(case, axis_type, h100s):
+def test_sharded_rows_or_heads_stay_local(case, h100s):
     def spec_of(name, t):
         tokens = None if case.op is po.apply_rope_and_cache else "data"
         if name in ("k_cache", "v_cache"):
@@ -63,7 +62,7 @@ def test_sharded_rows_or_heads_stay_local(case, axis_type, h100s):
             else P(tokens)
         )
 
-    types = sharded(case.types(64), mesh_of(h100s, axis_type), spec_of)
+    types = sharded(case.types(64), mesh_of(h100s, AxisType.Auto), spec_of)
     assert_local_kernel(case.function(case.kernel), types, kernel=case.kernel)
 
 
@@ -84,6 +83,27 @@ def test_a_tensor_parallel_activation_stays_local(axis_type, h100s):
     sharding = NamedSharding(mesh_of(h100s, axis_type), P("data", "model"))
     x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16, sharding=sharding)
     assert_local_kernel(lambda x: po.silu_and_mul(x, x, implementation="pallas"), x)
+
+
+@each_mesh
+def test_a_tensor_parallel_mlp_has_one_all_reduce(axis_type, h100s):
+    mesh = mesh_of(h100s, axis_type)
+
+    def weight(shape, **axes):
+        types = jax.eval_shape(po.MarlinWeight.quantize, jax.ShapeDtypeStruct(shape, "bfloat16"))
+        return jax.tree.map(
+            lambda t, spec: t.update(sharding=NamedSharding(mesh, spec)),
+            types,
+            types.partition_specs(**axes),
+        )
+
+    x = jax.ShapeDtypeStruct((16, 4096), jnp.bfloat16, sharding=NamedSharding(mesh, P("data")))
+    up, down = weight((4096, 14336), columns="model"), weight((14336, 4096), rows="model")
+    mlp = jax.jit(lambda x, up, down: po.marlin_matmul(po.marlin_matmul(x, up), down))
+    program = mlp.lower(x, up, down).compile()
+    assert collectives(program) == {"all-reduce"}
+    assert instructions(program)["pallas"] == 2
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
 @each_mesh

@@ -8,6 +8,7 @@ import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
 from pallas_ops.norm.cases import add, layer, rms
+from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
 from pallas_ops.rope.cases import cached, rope
 
@@ -49,6 +50,19 @@ def _nvfp4_case(op, arguments):
     return st.builds(build, st.integers(1, 40).map(lambda n: 16 * n), _dtypes)
 
 
+@st.composite
+def _product_case(draw, op, arguments, step, **strategies):
+    """Rows become up to 133 tokens."""
+    options = {name: draw(strategy) for name, strategy in strategies.items()} | {
+        "k": step * draw(st.integers(1, 700 // step)),
+        "n": draw(st.integers(1, 300)),
+        "dtype": draw(_halves),
+    }
+    more = draw(st.sampled_from([1, 2, 7]))
+    return Case(op, f"{options}, rows x {more}", lambda n: arguments(n * more, **options))
+
+
+_halves = st.sampled_from([BF16, F16])
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
 
@@ -68,6 +82,17 @@ CASES = {
     "dequantize_fp8": _case(po.dequantize_fp8, codes, **_fp8),
     "quantize_nvfp4": _nvfp4_case(quantize_nvfp4, scaled),
     "dequantize_nvfp4": _nvfp4_case(dequantize_nvfp4, nvfp4),
+    "marlin_matmul": _product_case(
+        quant.marlin_matmul,
+        quant.marlin_product,
+        step=4,
+        bits=st.sampled_from([4, 8]),
+        group_size=st.sampled_from([32, 64, 128, 512, None]),
+        scale_dtype=_dtypes,
+        has_zeros=st.booleans(),
+        has_perm=st.booleans(),
+    ),
+    "nvfp4_matmul": _product_case(quant.nvfp4_matmul, quant.nvfp4_product, step=16),
     "apply_rope": _rope_case(po.apply_rope, rope),
     "apply_rope_and_cache": _rope_case(
         po.apply_rope_and_cache,

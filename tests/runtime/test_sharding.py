@@ -5,6 +5,7 @@ fixture has the reference play one, which puts the partitioning rules under a nu
 """
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -58,9 +59,15 @@ def put(x, mesh, *spec):
 
 @each_op
 @pytest.mark.parametrize(
-    ("split", "shard_shapes"),
-    [("rows", False), ("rows", True), ("width", True), ("first argument only", True)],
-    indirect=["shard_shapes"],
+    ("split", "mesh", "shard_shapes"),
+    [
+        ("rows", AxisType.Explicit, False),
+        ("rows", AxisType.Auto, True),
+        ("width", AxisType.Auto, True),
+        ("first argument only", AxisType.Explicit, True),
+    ],
+    indirect=["mesh", "shard_shapes"],
+    ids=str,
 )
 def test_any_sharding_is_right(case, split, mesh, shard_shapes):
     inputs = case.draw(32) | row_count(case, np.int32(21))
@@ -74,7 +81,9 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
 
     placed = {name: put(x, mesh, *spec(name, x)) for name, x in inputs.items()}
     program = jax.jit(case.function(None)).lower(placed).compile()
-    assert_agree(program(placed), case.function("xla")(inputs))
+    is_summed = split == "width" and case.op.__name__.endswith("matmul")
+    agree = assert_close_in_bf16 if is_summed else assert_agree
+    agree(program(placed), case.function("xla")(inputs))
     if split == "rows" and case.op is not po.apply_rope_and_cache:
         assert not collectives(program)
         assert shard_shapes is None or shard_shapes[-1][0] == 8
@@ -148,3 +157,66 @@ def test_vmap_over_a_sharded_scalar_setting(mesh, shard_shapes):
         logits, temperature=temperatures[:, None], top_k=5, implementation="xla"
     )
     assert_agree(got, want)
+
+
+def _marlin(rows=256, columns=256, **options):
+    weight = po.MarlinWeight.quantize(random(rows, columns), **options)
+    return po.marlin_matmul, weight, weight.partition_specs
+
+
+def _nvfp4():
+    def specs(rows=None, columns=None):
+        return po.NVFP4Array(P(columns, rows), P(columns, rows), P())
+
+    return po.nvfp4_matmul, po.quantize_nvfp4(random(256, 256)), specs
+
+
+WEIGHTS = {"groups": _marlin, "one group": partial(_marlin, group_size=None), "nvfp4": _nvfp4}
+
+
+def place(weight, mesh, specs):
+    return jax.device_put(weight, jax.tree.map(partial(NamedSharding, mesh), specs))
+
+
+def assert_close_in_bf16(got, want):
+    """Each shard's part is rounded before the parts are added."""
+    got, want = np.float32(got), np.float32(want)
+    assert np.linalg.norm(got - want) < 0.005 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+@pytest.mark.parametrize("shard_shapes", [True], indirect=True)
+@pytest.mark.parametrize(("axis", "traffic"), [("columns", set()), ("rows", {"all-reduce"})])
+def test_tensor_parallel_matmul(kind, axis, traffic, mesh, shard_shapes):
+    (matmul, weight, specs), x = WEIGHTS[kind](), random(4, 256, dtype=jnp.bfloat16)
+    width = "model" if axis == "rows" else None
+    placed = put(x, mesh, "data", width), place(weight, mesh, specs(**{axis: "model"}))
+    program = jax.jit(matmul).lower(*placed).compile()
+    assert_close_in_bf16(program(*placed), matmul(x, weight, implementation="xla"))
+    assert collectives(program) == traffic
+    assert shard_shapes[-1] == (2, 128 if width else 256)
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_row_parallel_matmul_under_shard_map(kind, mesh):
+    (matmul, weight, specs), x = WEIGHTS[kind](), random(4, 256, dtype=jnp.bfloat16)
+    in_specs = P(None, "model"), specs(rows="model")
+    mapped = jax.shard_map(
+        lambda *shards: jax.lax.psum(matmul(*shards), "model"),
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=P(),
+    )
+    assert_close_in_bf16(jax.jit(mapped)(*place((x, weight), mesh, in_specs)), matmul(x, weight))
+
+
+@pytest.mark.parametrize("shard_shapes", [True], indirect=True)
+@pytest.mark.parametrize("spec", [P("model"), P(None, "model")], ids=str)
+def test_a_padded_weight_is_gathered_or_refused(spec, mesh, shard_shapes):
+    (matmul, weight, specs), x = _marlin(448, 100), random(4, 448, dtype=jnp.bfloat16)
+    placed = put(x, mesh), place(weight, mesh, spec)
+    assert_agree(jax.jit(matmul)(*placed), matmul(x, weight, implementation="xla"))
+    with pytest.raises(ValueError, match=r"weight\.qweight must have \(32, 2\) tiles"):
+        jax.shard_map(matmul, mesh=mesh, in_specs=(P(), spec), out_specs=P("model"))(*placed)
+    with pytest.raises(ValueError, match="columns must be None for a weight that is padded"):
+        specs(columns="model")

@@ -25,8 +25,18 @@ def looped(function, inputs, in_axes, size):
 
 
 @each_op
-@pytest.mark.parametrize("mapped", ["rows", "first", "last", "all"])
-def test_vmap_equals_a_loop(case, mapped, implementation):
+@pytest.mark.parametrize("mapped", ["rows", "all"])
+def test_vmap_of_a_kernel_equals_a_loop(case, mapped, kernel):
+    assert_vmap_equals_a_loop(case, mapped, kernel)
+
+
+@each_op
+@pytest.mark.parametrize("mapped", ["first", "last"])
+def test_vmap_over_one_argument_equals_a_loop(case, mapped):
+    assert_vmap_equals_a_loop(case, mapped, None)
+
+
+def assert_vmap_equals_a_loop(case, mapped, implementation):
     draws = [case.draw(1 + (mapped == "rows"), seed) for seed in range(2)]
     names = list(case.arguments(1).keys() & draws[0].keys())
     chosen = {
@@ -120,12 +130,13 @@ def test_nan_padding_stays_out_of_the_gradient(implementation):
     assert_agree(jax.grad(loss)(weight, x, num_rows=2), jax.grad(loss)(weight, x[:2]))
 
 
+@pytest.mark.gpu
 @each_op
-def test_scan_over_stacked_layers(case, implementation):
+def test_scan_over_stacked_layers(case):
     layers = [case.draw(2, seed) for seed in range(3)]
     stacked = jax.tree.map(lambda *xs: np.stack(xs), *layers)
     want = jax.tree.map(lambda *ys: np.stack(ys), *map(case.function("xla"), layers))
-    assert_agree(jax.lax.map(case.function(implementation), stacked), want)
+    assert_agree(jax.lax.map(case.function(case.kernel), stacked), want)
 
 
 def test_a_loop_that_updates_slices_of_one_buffer(implementation):

@@ -2,21 +2,26 @@
 
 from pallas_ops.quant.api.fp8 import dequantize_fp8, quantize_fp8
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack, marlin_permute_scales
+from pallas_ops.quant.api.marlin_weight import MarlinWeight, marlin_matmul
 from pallas_ops.quant.api.nvfp4 import (
     NVFP4Array,
     dequantize_nvfp4,
+    nvfp4_matmul,
     quantize_nvfp4,
     swizzle_scales,
     unswizzle_scales,
 )
 
 __all__ = [
+    "MarlinWeight",
     "NVFP4Array",
     "awq_marlin_repack",
     "dequantize_fp8",
     "dequantize_nvfp4",
     "gptq_marlin_repack",
+    "marlin_matmul",
     "marlin_permute_scales",
+    "nvfp4_matmul",
     "quantize_fp8",
     "quantize_nvfp4",
     "swizzle_scales",

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.quant import repack
+from pallas_ops.quant import groups, repack
 from pallas_ops.references import marlin as references
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
 from pallas_ops.runtime import Check, Implementation, Op, dispatch
@@ -31,9 +31,7 @@ def gptq_marlin_repack(
       int32 `[..., K / 16, N * bits / 2]`.
     """
     check = Check("gptq_marlin_repack")
-    bits = check.integer("bits", bits)
-    check.that(bits in (4, 8), "bits", "be 4 or 8", bits)
-    qweight = _words(check, qweight)
+    bits, qweight = groups.checked_bits(check, bits), _words(check, qweight)
     *batch, words, columns = qweight.shape
     rows = words * (32 // bits)
     _check_tiles(check, rows, columns, qweight)

@@ -9,6 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.quant import nvfp4
+from pallas_ops.quant.matmul import kernel as matmul_kernel
+from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
@@ -89,26 +91,51 @@ def dequantize_nvfp4(
 ) -> Array:
     """`e2m1(code) * (scale / global_scale)` in `dtype`, with the shape `array.shape`."""
     check = Check("dequantize_nvfp4")
-    if not isinstance(array, NVFP4Array):
-        raise TypeError(f"{check.op}: array must be an NVFP4Array, got {type(array).__name__}")
-    min_rank = 2 if array.is_swizzled else 1
-    packed = check.bits("array.packed", array.packed, jnp.uint8, min_rank=min_rank)
-    blocks, rest = divmod(2 * packed.shape[-1], BLOCK)
-    check.that(rest == 0, "array.packed", "have 8 bytes for each block", f"shape {packed.shape}")
+    arrays, dtype = _checked(check, "array", array), check.dtype("dtype", dtype)
+    return dispatch(_DEQUANTIZE, *arrays, dtype=dtype, implementation=implementation)
 
-    scales = check.bits("array.scales", array.scales, jnp.float8_e4m3fn, also=jnp.uint8)
+
+_MATMUL = Op(
+    references.nvfp4_matmul,
+    (Kernel("pallas", matmul.nvfp4_matmul, refuses=matmul_kernel.refuses),),
+    axes="...K, NK, NK, -> ...N",
+)
+
+
+def nvfp4_matmul(
+    x: ArrayLike, weight: NVFP4Array, *, implementation: Implementation | None = None
+) -> Array:
+    """`x @ W.T` in the dtype of `x`, summed in f32 in a fixed order. `x` is not quantised.
+
+    Args:
+      x: `[..., K]`. The kernel takes bf16 and f16.
+      weight: `[N, K]`. Its scales are copied on each call if they are swizzled, or if K is no
+        multiple of 256.
+    """
+    check = Check("nvfp4_matmul")
+    x, arrays = check.floats("x", x), _checked(check, "weight", weight)
+    fits = weight.shape[1:] == x.shape[-1:] and 0 not in weight.shape
+    needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
+    check.that(fits, "weight", needs, weight.shape)
+    return dispatch(_MATMUL, x, *arrays, implementation=implementation)
+
+
+def _checked(check: Check, name: str, array: NVFP4Array) -> tuple[Array, Array, Array]:
+    """The codes, the linear scales and the global scale."""
+    check.instance(name, array, NVFP4Array)
+    min_rank = 2 if array.is_swizzled else 1
+    packed = check.bits(f"{name}.packed", array.packed, jnp.uint8, min_rank=min_rank)
+    blocks, rest = divmod(2 * packed.shape[-1], BLOCK)
+    check.that(rest == 0, f"{name}.packed", "have 8 bytes for each block", f"shape {packed.shape}")
+
+    scales = check.bits(f"{name}.scales", array.scales, jnp.float8_e4m3fn, also=jnp.uint8)
     linear = (*packed.shape[:-1], blocks)
     shape = _swizzled_shape(linear) if array.is_swizzled else linear
-    needs = f"have shape {shape}, for array.packed {packed.shape} and {array.is_swizzled=}"
-    check.that(scales.shape == shape, "array.scales", needs, scales.shape)
-    return dispatch(
-        _DEQUANTIZE,
-        packed,
-        unswizzle_scales(scales, *linear[-2:]) if array.is_swizzled else scales,
-        _global_scale(check, array.global_scale),
-        dtype=check.dtype("dtype", dtype),
-        implementation=implementation,
-    )
+    needs = f"have shape {shape}, for {name}.packed {packed.shape} and {array.is_swizzled=}"
+    check.that(scales.shape == shape, f"{name}.scales", needs, scales.shape)
+    if array.is_swizzled:
+        scales = unswizzle_scales(scales, *linear[-2:])
+    return packed, scales, _global_scale(check, array.global_scale)
 
 
 _SWIZZLE = Op(references.swizzle_scales, (), axes="...mc -> ...pq")

@@ -1,0 +1,93 @@
+"""A suite that sets each call against rivals, with a target for its speed-up over some of them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import page, timing
+from benchmarks.page import Results
+from pallas_ops.check.case import Case, Inputs
+
+OURS, REFERENCE, COPY = "pallas-ops", "reference", "copy"
+
+Calls = dict[str, Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case at `rows`.
+
+    Attributes:
+      rivals: For the case's inputs, a call for each rival that gives the op's result. Names that
+        differ only after a comma are forms of one rival, and the fastest counts.
+      targets: The speed-up wanted over a rival.
+      bytes_moved: For the rival `COPY`, which moves that many at the speed of a large copy.
+    """
+
+    case: Case
+    rows: int
+    rivals: Callable[[Inputs], Calls]
+    targets: Mapping[str, float] = field(default_factory=dict)
+    bytes_moved: int | None = None
+
+
+def run(workloads: Sequence[Workload], peers: Sequence[str]) -> Results:
+    ceiling = timing.copy_ceiling()
+    records = [_measure(workload, ceiling) for workload in workloads]
+    return page.conditions(*peers) | {"copy_gb_per_s": ceiling, "calls": records}
+
+
+def _measure(workload: Workload, ceiling: int) -> Results:
+    case, inputs = workload.case, jax.device_put(workload.case.draw(workload.rows))
+    calls: Calls = {
+        name: partial(jax.jit(case.function(implementation)), inputs)
+        for name, implementation in ((OURS, None), (REFERENCE, "xla"))
+    }
+    calls |= workload.rivals(inputs)
+    want, times = calls[REFERENCE](), dict[str, float]()
+    for name, call in calls.items():
+        if not (error := float(_distance(jnp.from_dlpack(call()), want))) < 0.01:
+            raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
+        rival, us = name.partition(",")[0], round(timing.flushed_kernel_time(call)[0], 2)
+        times[rival] = min(us, times.get(rival, us))
+    if workload.bytes_moved:
+        times[COPY] = round(workload.bytes_moved / ceiling / 1e3, 2)
+    record = {"case": str(case), "us": times, "targets": dict(workload.targets)}
+    print(record, flush=True)
+    return record
+
+
+@jax.jit
+def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    want = want.astype(jnp.float32)
+    return jnp.linalg.norm(got.reshape(want.shape) - want) / jnp.linalg.norm(want)
+
+
+def tables(results: Results) -> str:
+    names = dict.fromkeys(name for record in results["calls"] for name in record["us"])
+    rivals = sorted(names.keys() - {OURS}, key=lambda name: (name == REFERENCE, name.lower()))
+
+    def row(record: Results) -> list[str]:
+        times, ours = record["us"], record["us"][OURS]
+        cells = (f"{times[r]:.1f} ({times[r] / ours:.2f}x)" if r in times else "" for r in rivals)
+        targets = ", ".join(f"{ratio:g}x {name}" for name, ratio in record["targets"].items())
+        return [record["case"], f"{ours:.1f}", *cells, targets]
+
+    table = page.table(["op", OURS, *rivals, "target"], map(row, results["calls"]))
+    return (
+        f"{page.heading(results)}\n\nMicroseconds, and in brackets our speed-up.\n\n{table}\n\n"
+        f"{page.missed_targets(_misses(results))}"
+    )
+
+
+def _misses(results: Results) -> Iterable[str]:
+    for record in results["calls"]:
+        for name, target in record["targets"].items():
+            if name not in record["us"]:
+                yield f"{record['case']}: {name} was not installed."
+            elif (speedup := record["us"][name] / record["us"][OURS]) < target:
+                yield f"{record['case']}: {speedup:.2f}x {name}, against {target:g}x."

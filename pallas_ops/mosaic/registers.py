@@ -1,0 +1,185 @@
+"""Programming a warpgroup thread by thread, for bit tricks that no array operation expresses.
+
+A `Register` is an int32 array with one element for each of the 128 threads, so integer arithmetic
+is plain `jax.numpy`. Pallas has no words for the rest. Each function here is therefore an
+instruction or two for the GPU, and beside it the same thing on arrays for the interpreter.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm, vector
+
+from pallas_ops.runtime import compat, gpu
+
+Register = Array
+
+THREADS = 128
+_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((THREADS,), (32,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+)
+_REGISTER = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, _LAYOUT)
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def thread_index() -> Register:
+    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_LAYOUT)
+
+
+def constant(value: float, dtype: DTypeLike) -> Register:
+    """A pair of halves that both hold `value`."""
+    bits = np.full(2, value, dtype).view(np.int32)[0]
+    return plgpu.layout_cast(jnp.full(THREADS, bits), _LAYOUT)
+
+
+def load(ref: Any, index: Register, offsets: Sequence[int], count: int = 1) -> list[Register]:
+    """The `count` 32-bit words from each `index + offset` on, in contiguous shared memory."""
+    if gpu.is_simulated.value:
+        words = lax.bitcast_convert_type(ref[...].reshape(-1, 4 // ref.dtype.itemsize), jnp.int32)
+        return [words.ravel()[index + offset + i] for offset in offsets for i in range(count)]
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), _LAYOUT), return_type=[_REGISTER] * len(offsets) * count
+    )
+    def gather(_: Any, memref: Any, index: Any) -> list[Any]:
+        first = _pointer(memref, _value(index), _i32())
+        words = ir.VectorType.get((count,), _i32())
+        pointers = (mgpu.utils.getelementptr(first, [offset], _i32()) for offset in offsets)
+        loaded = [llvm.load(words, pointer, alignment=4 * count) for pointer in pointers]
+        return [_register(vector.extract(v, [], [i])) for v in loaded for i in range(count)]
+
+    return gather(ref, index)
+
+
+def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike) -> Register:
+    """`a * b + c` on pairs of halves, rounded once. `a` may be subnormal."""
+
+    def simulate(a: Register, b: Register, c: Register | None = None) -> Register:
+        x, y = _values(a, dtype), _values(b, dtype)
+        if dtype == jnp.bfloat16:  # XLA flushes a subnormal f32, so `a` borrows from `b`.
+            bits = lax.bitcast_convert_type(a, jnp.int16)
+            is_tiny, tiny = bits & 0x7F80 == 0, jnp.sign(bits) * (bits & 0x7F) * 2.0**-33
+            x, y = jnp.where(is_tiny, tiny, x), jnp.where(is_tiny, y * 2.0**-100, y)
+        return _pair(x * y if c is None else x * y + _values(c, dtype), dtype)
+
+    pair = f"{_ptx_type(dtype)}x2"
+    if c is None:
+        return _instruction(f"mul.rn.{pair} $0, $1, $2;", simulate, a, b)
+    return _instruction(f"fma.rn.{pair} $0, $1, $2, $3;", simulate, a, b, c)
+
+
+def twice(pair: Register, half: int) -> Register:
+    """One half of a pair in both places. It is free, as `multiply_add` can read a pair so."""
+    ptx = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}}; }}"
+    return _instruction(ptx, lambda pair: (pair >> 16 * half & 0xFFFF) * 0x10001, pair)
+
+
+def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
+    """A pair of halves, or of E4M3 values in the low two bytes, as a pair of `target`."""
+
+    def simulate(pair: Register) -> Register:
+        return _pair(_values(pair, source)[:, :2], target)
+
+    if jnp.dtype(source) == target:
+        return pair
+    split = ".reg .b16 h<2>; mov.b32 {h0, h1}, $1;"
+    if jnp.dtype(source) != jnp.float8_e4m3fn:
+        widen = " ".join(f"cvt.f32.{_ptx_type(source)} f{i}, h{i};" for i in (0, 1))
+        narrow = f"cvt.rn.{_ptx_type(target)}x2.f32 $0, f1, f0;"
+        return _instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
+    if jnp.dtype(target) == jnp.float16:
+        return _instruction(f"{{ {split} cvt.rn.f16x2.e4m3x2 $0, h0; }}", simulate, pair)
+    return convert(convert(pair, source, jnp.float16), jnp.float16, target)
+
+
+def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Array:
+    """The left operand of a `wgmma`, with 16 columns from each fragment of four pairs.
+
+    Pair `2s + h` of thread `32w + 4g + q` is row `16w + 8s + g`, from column `8h + 2q` on.
+    """
+    shape = (64, 16 * len(fragments))
+    if gpu.is_simulated.value:
+        halves = lax.bitcast_convert_type(jnp.array(fragments), dtype).reshape(-1, 2, 2, 4, 8, 4, 2)
+        return jnp.einsum("fshwgqp->wsgfhqp", halves).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=([[_LAYOUT] * 4] * len(fragments),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA),
+    )
+    def assemble(_: Any, fragments: Any) -> Any:
+        pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+        pairs = [[llvm.bitcast(pair, _value(r)) for r in fragment] for fragment in fragments]
+        by_column = np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2)
+        registers = by_column.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+        )
+
+    return assemble([list(fragment) for fragment in fragments])
+
+
+def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array]) -> None:
+    """`ref[:, place(row)] = result[row]`, for the 64 rows of a `wgmma`'s result."""
+    if gpu.is_simulated.value:
+        ref[...] = result[jnp.argsort(place(jnp.arange(64)))].T
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, [_LAYOUT] * 2))
+    def scatter(_: Any, memref: Any, result: Any, indices: Any) -> None:
+        half = memref.type.element_type
+        firsts = [_pointer(memref, _value(index), half) for index in indices]
+        for (tile, s), pair in np.ndenumerate(result.registers.reshape(-1, 2)):
+            for p in (0, 1):
+                pointer = mgpu.utils.getelementptr(firsts[s], [(8 * tile + p) * 64], half)
+                llvm.store(vector.extract(pair, [], [p]), pointer)
+
+    thread = thread_index()
+    row, column = (thread >> 5) * 16 + (thread >> 2 & 7), (thread & 3) * 2
+    scatter(ref, result, [column * 64 + place(row + 8 * s) for s in (0, 1)])
+
+
+def _instruction(ptx: str, simulate: Callable[..., Register], *operands: Register) -> Register:
+    if gpu.is_simulated.value:
+        return simulate(*operands)
+
+    @plgpu.inline_mgpu(arg_types=(_LAYOUT,) * len(operands), return_type=_REGISTER)
+    def run(_: Any, *operands: Any) -> Any:
+        constraints = "=r" + ",r" * len(operands)
+        return _register(llvm.inline_asm(_i32(), list(map(_value, operands)), ptx, constraints))
+
+    return run(*operands)
+
+
+def _values(register: Register, dtype: DTypeLike) -> Array:
+    return lax.bitcast_convert_type(register, dtype).astype(jnp.float32)
+
+
+def _pair(values: Array, dtype: DTypeLike) -> Register:
+    return lax.bitcast_convert_type(values.astype(dtype), jnp.int32)
+
+
+def _ptx_type(dtype: DTypeLike) -> str:
+    return _PTX_TYPES[jnp.dtype(dtype).name]
+
+
+def _pointer(memref: Any, index: Any, element: Any) -> Any:
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [index], element)
+
+
+_i32 = functools.partial(ir.IntegerType.get_signless, 32)
+
+
+def _value(register: Any) -> Any:
+    return vector.extract(register.registers.item(), [], [0])
+
+
+def _register(value: Any) -> Any:
+    return mgpu.FragmentedArray.splat(value, (THREADS,), _LAYOUT.to_mgpu(), is_signed=True)

@@ -1,0 +1,274 @@
+"""The matmul itself, whatever the format of the weight.
+
+The weight is the left operand of `wgmma`, which may be in registers, so it computes the transposed
+product. The tokens are then the short side of the instruction, and 8 of them fill it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import registers
+from pallas_ops.mosaic.hopper import swizzled
+from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.registers import Register
+from pallas_ops.quant.matmul import tiling as tilings
+from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
+from pallas_ops.runtime import gpu
+
+_BAND = 8  # Tiles of tokens that go through the columns together, so that they stay in L2.
+_ALIGNMENT = 8  # Of a row of halves that the copy engine reads or writes.
+
+
+class Weight(Protocol):
+    """A format. Its `arrays` pass through shared memory a stage at a time."""
+
+    @property
+    def arrays(self) -> Sequence[Array]: ...
+
+    @property
+    def gain(self) -> float:
+        """What the sums must be multiplied by, since the fragments are scaled down."""
+
+    def windows(self, tiling: Tiling, row: Array, strip: Array) -> Sequence[Sequence[pl.Slice]]:
+        """The part of each array in the stage that starts at `row` and `strip`."""
+
+    def fragments(
+        self, tiling: Tiling, stage: Sequence[Any], start: Array, row: Array, strip: Array
+    ) -> Iterator[Sequence[Register]]:
+        """`tiling.rows` rows of a strip, 16 at a time, as `registers.as_operand` takes them.
+
+        `stage` starts at row `start` of the weight, and `row` and `strip` count within it.
+        """
+
+    def column_of(self, row: Array) -> Array:
+        """The column of a strip that its fragments put in `row` of the operand."""
+
+
+def refuses(x: Array, *others: Any, **options: Any) -> str | None:
+    if x.dtype == jnp.float32:
+        return "the kernel takes bf16 or f16 activations, not f32"
+    return gpu.needs_hopper("wgmma")
+
+
+def matmul(
+    name: str, x: Array, weight: Weight, problem: Problem, divisor: Array | None = None
+) -> Array:
+    """`x @ weight / divisor`, for a matrix `x`. It counts as zero past its last column."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _ALIGNMENT)])
+    y = jax.ShapeDtypeStruct((len(x), problem.columns + -problem.columns % _ALIGNMENT), x.dtype)
+    tiling = tilings.fit(problem)
+    workers = tiling.workers
+
+    def kernel(x_ref: Any, weight_refs: Any, divisor_ref: Any, y_ref: Any, shared: Any) -> None:
+        block = _Block.here(problem, tiling, weight, shared)
+        worker = lax.axis_index("worker")
+
+        @pl.when(worker == workers)
+        def _() -> None:
+            block.share_registers(is_worker=False)
+            fetch = partial(block.fetch, x_ref, weight_refs)
+            plgpu.warp_map(lambda warp: pl.when(warp == 0)(fetch))
+
+        @pl.when(worker < workers)
+        def _() -> None:
+            block.share_registers(is_worker=True)
+            factor = weight.gain if divisor_ref is None else weight.gain / divisor_ref[0]
+            block.finish(worker, block.multiply(worker), factor, y_ref)
+
+    cluster: dict[str, Any] = {"cluster": (tiling.splits,), "cluster_names": ("split",)}
+    return plgpu.kernel(
+        kernel,
+        out_type=y,
+        scratch_types=[_Shared.types(tiling, weight, x.dtype)],
+        grid=(math.prod(tiling.tiles(problem)),),
+        grid_names=("block",),
+        num_threads=workers + 1,
+        thread_name="worker",
+        kernel_name=name,
+        # Inferring the layouts of so many registers would take five times as long as the rest.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+        ),
+        **(cluster if tiling.splits > 1 else {}),
+    )(x, weight.arrays, None if divisor is None else divisor.reshape(1))[:, : problem.columns]
+
+
+class _Shared(NamedTuple):
+    """A block's shared memory."""
+
+    x: Any
+    weight: Any
+    is_full: Any
+    is_free: Any
+    partial_sums: Any
+    are_summed: Any
+    y: Any
+    operand: Any
+
+    @classmethod
+    def types(cls, tiling: Tiling, weight: Weight, dtype: Any) -> "_Shared":
+        chunks, strips, tokens = tiling.stage_rows // STRIP, tiling.block_strips, tiling.tokens
+        windows = jax.eval_shape(lambda: weight.windows(tiling, jnp.int32(0), jnp.int32(0)))
+        others, x_tiles = tiling.sharers - 1, swizzled(STRIP, dtype)
+        sum_tiles = swizzled(math.gcd(tokens, 32), jnp.float32)
+        sums = plgpu.SMEM((others, strips, STRIP, tokens), jnp.float32, transforms=sum_tiles)
+        x = plgpu.SMEM((tiling.stages, chunks, tokens, STRIP), dtype, transforms=x_tiles)
+        # The same bytes, named without tiles, can be copied to when the tokens end inside a tile.
+        untiled = plgpu.SMEM(x.shape, dtype, transforms=x_tiles[1:])
+        is_simulated = gpu.is_simulated.value
+        return cls(
+            x=[x] if is_simulated else plgpu.RefUnion(untiled, x),
+            weight=[
+                plgpu.SMEM((tiling.stages, *(axis.size for axis in window)), array.dtype)
+                for array, window in zip(weight.arrays, windows, strict=True)
+            ],
+            is_full=plgpu.Barrier(num_arrivals=chunks + len(windows), num_barriers=tiling.stages),
+            is_free=plgpu.Barrier(num_arrivals=tiling.workers, num_barriers=tiling.stages),
+            partial_sums=sums if others else None,
+            are_summed=plgpu.Barrier(num_arrivals=others * strips) if others else None,
+            y=plgpu.SMEM((strips, tokens, STRIP), dtype),
+            operand=plgpu.SMEM((tiling.workers, STRIP, STRIP), dtype) if is_simulated else None,
+        )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What one block does: `steps` stages of the tile that starts at `token` and `strip`."""
+
+    tiling: Tiling
+    weight: Weight
+    shared: _Shared
+    steps: int
+    token: Array
+    strip: Array
+    split: Array
+
+    @classmethod
+    def here(cls, problem: Problem, tiling: Tiling, weight: Weight, shared: _Shared) -> "_Block":
+        token_tiles, column_tiles = tiling.tiles(problem)
+        band, index = split_index(lax.axis_index("block"), _BAND * column_tiles)
+        height = jnp.minimum(_BAND, token_tiles - band * _BAND)
+        column_tile, in_band = split_index(index, height if token_tiles > _BAND else token_tiles)
+        return cls(
+            tiling,
+            weight,
+            shared,
+            tiling.steps(problem),
+            token=(band * _BAND + in_band) * tiling.tokens,
+            strip=column_tile * tiling.block_strips,
+            split=lax.axis_index("split") if tiling.splits > 1 else jnp.int32(0),
+        )
+
+    def share_registers(self, *, is_worker: bool) -> None:
+        if self.tiling.tokens * self.tiling.strips > 128:
+            plgpu.set_max_registers(
+                232 if is_worker else 40, action="increase" if is_worker else "decrease"
+            )
+
+    def fetch(self, x_ref: Any, weight_refs: Sequence[Any]) -> None:
+        """The copies fill what lies outside an array with zeros, which is all the padding."""
+        tiling, shared = self.tiling, self.shared
+
+        @pl.loop(0, self.steps)
+        def _(step: Array) -> None:
+            slot, start = self._stage(step)
+            pl.when(step >= tiling.stages)(lambda: plgpu.barrier_wait(shared.is_free.at[slot]))
+            is_full = shared.is_full.at[slot]
+            windows = self.weight.windows(tiling, start, self.strip)
+            for ref, window, stages in zip(weight_refs, windows, shared.weight, strict=True):
+                plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[slot], is_full)
+            for i in range(tiling.stage_rows // STRIP):
+                chunk = x_ref.at[pl.ds(self.token, tiling.tokens), pl.ds(start + i * STRIP, STRIP)]
+                plgpu.copy_gmem_to_smem(chunk, shared.x[0].at[slot, i], is_full)
+
+    def multiply(self, worker: Array) -> list[Array]:
+        """The worker's sums for each of its strips, `[STRIP, tokens]`."""
+        tiling, shared = self.tiling, self.shared
+        depth, side = split_index(worker, tiling.across)
+        chunks = tiling.rows // STRIP
+
+        def run_stage(step: Array, sums: Sequence[Any]) -> None:
+            slot, start = self._stage(step)
+            plgpu.barrier_wait(shared.is_full.at[slot])
+            stage = [stages.at[slot] for stages in shared.weight]
+            for i, strip_sums in enumerate(sums):
+                place = depth * tiling.rows, side * tiling.strips + i
+                fragments = self.weight.fragments(tiling, stage, start, *place)
+                for chunk in range(chunks):
+                    operand = self._operand(worker, [next(fragments) for _ in range(STRIP // 16)])
+                    x = shared.x[-1].at[slot, depth * chunks + chunk]
+                    plgpu.wgmma(strip_sums, operand, x.transpose((1, 0)))
+                    plgpu.wgmma_wait(1)  # The next chunk is unpacked while this one is multiplied.
+            plgpu.wgmma_wait(0)
+            if gpu.is_simulated.value:  # It does not know that all that was read has been used.
+                plgpu.commit_smem()
+            is_needed = step + tiling.stages < self.steps
+            pl.when(is_needed)(lambda: plgpu.barrier_arrive(shared.is_free.at[slot]))
+
+        def run(*sums: Any) -> list[Array]:
+            pl.loop(0, self.steps)(lambda step: run_stage(step, sums))
+            return [strip_sums[...] for strip_sums in sums]
+
+        return pl.run_scoped(run, *[plgpu.ACC((STRIP, tiling.tokens))] * tiling.strips)
+
+    def finish(self, worker: Array, sums: Sequence[Array], factor: Any, y_ref: Any) -> None:
+        """The first of the workers that share a strip adds the others' sums, in a fixed order."""
+        tiling, shared = self.tiling, self.shared
+        depth, side = split_index(worker, tiling.across)
+        sharer = self.split * tiling.deep + depth
+        strips = [side * tiling.strips + i for i in range(tiling.strips)]
+
+        def hand_over() -> None:
+            for strip, value in zip(strips, sums, strict=True):
+                self._send(value, shared.partial_sums.at[sharer - 1, strip])
+
+        def write() -> None:
+            for strip, value in zip(strips, sums, strict=True):
+                for other in range(tiling.sharers - 1):
+                    ref = shared.partial_sums.at[other, strip]
+                    value += plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+                y = (value * factor).astype(y_ref.dtype)
+                registers.store_transposed(shared.y.at[strip], y, self.weight.column_of)
+                plgpu.commit_smem()
+                columns = pl.ds((self.strip + strip) * STRIP, STRIP)
+                window = y_ref.at[pl.ds(self.token, tiling.tokens), columns]
+                plgpu.copy_smem_to_gmem(shared.y.at[strip], window)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=not gpu.is_simulated.value)
+
+        def add_up() -> None:
+            plgpu.barrier_wait(shared.are_summed)
+            write()
+
+        write() if tiling.sharers == 1 else lax.cond(sharer == 0, add_up, hand_over)
+
+    def _stage(self, step: Array) -> tuple[Array, Array]:
+        """Its slot in shared memory, and its first row."""
+        row = (self.split * self.steps + step) * self.tiling.stage_rows
+        return lax.rem(step, self.tiling.stages), row
+
+    def _operand(self, worker: Array, fragments: Sequence[Sequence[Register]]) -> Any:
+        operand = registers.as_operand(fragments, self.shared.y.dtype)
+        if not gpu.is_simulated.value:
+            return operand
+        self.shared.operand[worker] = operand  # The interpreter of JAX 0.11 needs it in memory.
+        return self.shared.operand.at[worker]
+
+    def _send(self, value: Array, ref: Any) -> None:
+        """Stores `value` in the first block of the cluster, and says so there."""
+        barrier = self.shared.are_summed
+        if self.tiling.splits == 1:
+            ref[...] = value
+            plgpu.barrier_arrive(barrier)
+        else:
+            plgpu.async_store_smem(
+                value, ref, barrier, cluster_idx=jnp.int32(0), cluster_dim="split", optimized=False
+            )

@@ -1,0 +1,109 @@
+"""Quantised models: rounded while they load, and from GPTQ and AWQ checkpoints."""
+
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from examples import checkpoint, llama, perplexity
+from tests.checkpoints import awq_tensors, gptq_tensors, random_layer
+from tests.examples.tiny_model import configure, run
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": False, "sym": False}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
+
+
+def quantise(folder, to_tensors, bits=4, group_size=10**6, shuffles=False, skipped=None):
+    """Rewrites the layer with a wider MLP, and returns the hidden states of its float twin."""
+    file, floats, packed = folder / "model-0.safetensors", {}, {}
+    for seed, (name, w) in enumerate(load_file(file).items()):
+        stem = name.removesuffix(".weight")
+        floats[name] = w
+        if w.ndim == 2:
+            shape = [72 if size == 24 else size for size in w.T.shape]
+            layer = random_layer(*shape, bits, group_size, shuffles=shuffles, seed=seed)
+            layer = layer._replace(zeros=np.maximum(layer.zeros, 1))
+            floats[name] = layer.values().T.copy()
+        if w.ndim == 2 and not stem.endswith(f".{skipped}"):
+            tensors = to_tensors(layer) | {"bias": np.zeros(shape[1], np.float16)}
+            packed |= {f"{stem}.{part}": x for part, x in tensors.items()}
+        else:
+            packed[name] = floats[name]
+    save_file(floats, file)
+    want = hidden_states(folder)
+    save_file(packed, file)
+    return want
+
+
+def hidden_states(folder):
+    model = checkpoint.load_model(folder, jnp.float32)
+    return jax.jit(llama.forward)(model, jnp.arange(5), 0, llama.empty_cache(model, 5))[0]
+
+
+def gptq(bits=4, checkpoint_format="gptq"):
+    return partial(gptq_tensors, bits=bits, checkpoint_format=checkpoint_format)
+
+
+@pytest.mark.parametrize(
+    ("settings", "how"),
+    [
+        (GPTQ, {"to_tensors": gptq()}),
+        (
+            GPTQ | {"bits": 8, "group_size": 32, "checkpoint_format": "gptq_v2", "desc_act": True},
+            {"to_tensors": gptq(8, "gptq_v2"), "bits": 8, "group_size": 32, "shuffles": True},
+        ),
+        (AWQ, {"to_tensors": awq_tensors, "group_size": 32, "skipped": "up_proj"}),
+    ],
+    ids=["gptq", "gptq_v2 with act-order", "awq with a layer in floats"],
+)
+def test_a_checkpoint_equals_its_float_twin(folder, settings, how):
+    want = quantise(folder, **how)
+    configure(folder, quantization_config=settings)
+    np.testing.assert_allclose(hidden_states(folder), want, atol=1e-5)
+
+
+def test_as_autogptq_saves_it(folder):
+    want = quantise(folder, gptq())
+    (folder / "model-0.safetensors").rename(folder / "gptq_model-4bit--1g.safetensors")
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": -1}))
+    np.testing.assert_allclose(hidden_states(folder), want, atol=1e-5)
+
+
+def test_settings_that_contradict_the_tensors(folder):
+    quantise(folder, gptq())
+    configure(folder, quantization_config=GPTQ | {"bits": 8})
+    with pytest.raises(SystemExit, match=r"cannot read model.layers.0.self_attn.q_proj.*g_idx"):
+        run(folder)
+    with pytest.raises(SystemExit, match="quantised already"):
+        run(folder, "--quantize", "int4")
+
+
+@pytest.mark.parametrize("name", ["int4", "int8", "nvfp4"])
+@pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_quantize(folder, name, where, capsys):
+    weights = load_file(folder / "model-0.safetensors")
+    wider = {
+        k: np.resize(w, [32 if n == 24 else n for n in w.shape]) for k, w in weights.items()
+    }  # NVFP4 needs a multiple of 16.
+    save_file(wider, folder / "model-0.safetensors")
+    run(folder, "--quantize", name, "--implementation", where)
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first == "a b c d e f"
+    matmuls = [line.split() for line in lines if "_matmul" in line]
+    assert matmuls
+    assert all(line[0].startswith("nvfp4") == (name == "nvfp4") for line in matmuls)
+    assert all(where in line for line in matmuls)
+
+
+def test_perplexity(folder, capsys, monkeypatch):
+    """The model names the next letter, with a logit of 4 where the seven others have about 0."""
+    monkeypatch.setattr(perplexity.matrices, "FORMATS", {})
+    (folder / "text").write_text("a b c d e f g g g")
+    perplexity.main([str(folder / "text"), "--model", str(folder), "--context", "7"])
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(1 + 7 / np.e**4, abs=0.01)
+    with pytest.raises(SystemExit, match="has 9 tokens, and a window needs 1024"):
+        perplexity.main([str(folder / "text"), "--model", str(folder)])

@@ -18,6 +18,17 @@ Calls = dict[str, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
+class Rival:
+    """A call whose result is laid out otherwise than ours. Only the call is timed."""
+
+    call: Callable[[], Any]
+    as_ours: Callable[[Any], Any]
+
+    def __call__(self) -> Any:
+        return self.call()
+
+
+@dataclass(frozen=True)
 class Workload:
     """A case at `rows`.
 
@@ -50,7 +61,8 @@ def _measure(workload: Workload, ceiling: int) -> Results:
     calls |= workload.rivals(inputs)
     want, times = calls[REFERENCE](), dict[str, float]()
     for name, call in calls.items():
-        if not (error := float(_distance(jnp.from_dlpack(call()), want))) < 0.01:
+        got = call.as_ours(call()) if isinstance(call, Rival) else jnp.from_dlpack(call())
+        if not (error := float(_distance(got, want))) < 0.01:
             raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
         rival, us = name.partition(",")[0], round(timing.flushed_kernel_time(call)[0], 2)
         times[rival] = min(us, times.get(rival, us))

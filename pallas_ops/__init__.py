@@ -1,6 +1,7 @@
 """Inference kernels for JAX on NVIDIA GPUs, as plain functions."""
 
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
+from pallas_ops.attention.api import paged_attention, varlen_attention
 from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 from pallas_ops.quant.api import (
     MarlinWeight,
@@ -53,6 +54,7 @@ __all__ = [
     "marlin_matmul",
     "marlin_permute_scales",
     "nvfp4_matmul",
+    "paged_attention",
     "quantize_fp8",
     "quantize_nvfp4",
     "rms_norm",
@@ -64,6 +66,7 @@ __all__ = [
     "silu_and_mul_fp8",
     "swizzle_scales",
     "unswizzle_scales",
+    "varlen_attention",
     "verify_chain_greedy",
     "verify_chain_sampling",
 ]

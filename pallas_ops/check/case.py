@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_ops.check import compare
+
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
@@ -62,6 +64,7 @@ class Case:
     Attributes:
       kernel: The kind of kernel that the op has.
       has_ties: Whether rounding can tip a whole row, as it does a draw that lies on a boundary.
+      rounds_weights: Whether the kernel rounds a softmax's weights to half, for the tensor cores.
     """
 
     op: Callable[..., Any]
@@ -69,6 +72,7 @@ class Case:
     arguments: Callable[[int], dict[str, Any]]
     kernel: str = "pallas"
     has_ties: bool = False
+    rounds_weights: bool = False
 
     def __str__(self) -> str:
         return f"{self.op.__name__} {self.label}".strip()
@@ -80,6 +84,12 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         return {name: x for name, x in self.arguments(1).items() if not _is_random(x)}
+
+    def error(self, got: Any, want: Any) -> float:
+        """How far a kernel's results are from the reference's, as a fraction of the tolerance."""
+        if self.rounds_weights:
+            return compare.error_of_averages(got, want)
+        return (compare.error_but_for_ties if self.has_ties else compare.error)(got, want)
 
     def types(self, rows: int, sharding: Any = None) -> Inputs:
         return jax.tree.map(

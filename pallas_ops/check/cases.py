@@ -1,9 +1,17 @@
 """The cases of every family."""
 
 from pallas_ops.activation import cases as activation
+from pallas_ops.attention import cases as attention
 from pallas_ops.norm import cases as norm
 from pallas_ops.quant import cases as quant
 from pallas_ops.rope import cases as rope
 from pallas_ops.sampling import cases as sampling
 
-CASES = (*norm.CASES, *rope.CASES, *activation.CASES, *quant.CASES, *sampling.CASES)
+CASES = (
+    *norm.CASES,
+    *rope.CASES,
+    *activation.CASES,
+    *quant.CASES,
+    *sampling.CASES,
+    *attention.CASES,
+)

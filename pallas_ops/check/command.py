@@ -6,7 +6,6 @@ import jax
 
 import pallas_ops as po
 from pallas_ops.check.case import Case
-from pallas_ops.check.compare import error, error_but_for_ties
 
 # All are odd, so that the last tile is ragged. The interpreter takes milliseconds a block.
 ROWS = {"pallas": 133, "cuda": 133, "interpret": 5}
@@ -16,7 +15,7 @@ def kernel_error(case: Case, implementation: str, rows: int) -> float:
     """How far the kernel is from the reference, as a fraction of the tolerance."""
     inputs = case.draw(rows)
     got, want = (jax.jit(case.function(name))(inputs) for name in (implementation, "xla"))
-    return (error_but_for_ties if case.has_ties else error)(got, want)
+    return case.error(got, want)
 
 
 def check(cases: Sequence[Case]) -> bool:

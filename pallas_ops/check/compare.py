@@ -29,6 +29,27 @@ def error_but_for_ties(got: Any, want: Any) -> float:
     return errors[-1 - len(errors) // _ROWS_PER_TIE] if got.shape == want.shape else np.inf
 
 
+def error_of_averages(got: Any, want: Any) -> float:
+    """`error` for weighted averages whose weights were rounded to bf16, and what comes with them.
+
+    By relative norm, the first array may be off by 0.4%, and a row of it by 1% of the larger of its
+    own norm and the typical one. A log-sum-exp may be off by 0.001, for keys that were rounded too.
+    """
+    (out, *lse), (want_out, *want_lse) = jax.tree.leaves(got), jax.tree.leaves(want)
+    if (out.shape, out.dtype) != (want_out.shape, want_out.dtype):
+        return np.inf
+    for a, b in zip(lse, want_lse, strict=True):
+        if a.shape != b.shape or not np.allclose(a, b, rtol=1e-5, atol=1e-3):
+            return np.inf
+    out, want_out = np.float32(out), np.float32(want_out)
+    if not np.array_equal(np.isnan(out), np.isnan(want_out)):
+        return np.inf
+    off, size = (np.linalg.norm(np.nan_to_num(x), axis=-1) for x in (out - want_out, want_out))
+    tiny = np.finfo(np.float32).tiny
+    by_row = off / (0.01 * np.maximum(size, size.mean()) + tiny)
+    return float(max(by_row.max(), np.linalg.norm(off) / (0.004 * np.linalg.norm(size) + tiny)))
+
+
 def _array_error(got: np.ndarray, want: np.ndarray) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return np.inf

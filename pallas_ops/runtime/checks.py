@@ -60,6 +60,14 @@ class Check:
         self._shape(name, x, shape)
         return x.astype(jnp.int32)
 
+    def offsets(self, name: str, value: Any, batch: tuple[int, ...]) -> Array:
+        """Where each of several runs starts, and then where the last ends."""
+        x = self.integers(name, value)
+        fits = x.ndim == len(batch) + 1 and x.shape[:-1] == batch and x.shape[-1] > 0
+        needs = f"have one axis of offsets after the leading axes {batch}"
+        self.that(fits, name, needs, f"shape {x.shape}")
+        return x
+
     def bits(
         self,
         name: str,

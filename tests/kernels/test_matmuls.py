@@ -145,5 +145,5 @@ class TestBoth:
             matmul(x, x)
         with pytest.raises(ValueError, match=r"must have .*(64|32).*got"):
             matmul(x[:, :32], weight)
-        with pytest.raises(ValueError, match="takes bf16 or f16 activations"):
+        with pytest.raises(ValueError, match="takes bf16 or f16, not f32"):
             matmul(x, weight, implementation="pallas")

@@ -10,9 +10,10 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_ops.mosaic import hopper
 from pallas_ops.quant import groups
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
-from pallas_ops.quant.matmul import kernel, marlin
+from pallas_ops.quant.matmul import marlin
 from pallas_ops.references import marlin as references
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
@@ -210,7 +211,7 @@ def _axes(*arrays: Any, group_size: int | None, rows: int | None, columns: int |
 
 
 _MATMUL = Op(
-    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, kernel.refuses),), _axes
+    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, hopper.refuses),), _axes
 )
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_ops.mosaic import hopper
 from pallas_ops.quant import nvfp4
-from pallas_ops.quant.matmul import kernel as matmul_kernel
 from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
@@ -97,7 +97,7 @@ def dequantize_nvfp4(
 
 _MATMUL = Op(
     references.nvfp4_matmul,
-    (Kernel("pallas", matmul.nvfp4_matmul, refuses=matmul_kernel.refuses),),
+    (Kernel("pallas", matmul.nvfp4_matmul, refuses=hopper.refuses),),
     axes="...K, NK, NK, -> ...N",
 )
 

@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import registers
-from pallas_ops.mosaic.hopper import swizzled
+from pallas_ops.mosaic import hopper, registers
+from pallas_ops.mosaic.hopper import Ring, swizzled
 from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.quant.matmul import tiling as tilings
@@ -51,12 +51,6 @@ class Weight(Protocol):
 
     def column_of(self, row: Array) -> Array:
         """The column of a strip that its fragments put in `row` of the operand."""
-
-
-def refuses(x: Array, *others: Any, **options: Any) -> str | None:
-    if x.dtype == jnp.float32:
-        return "the kernel takes bf16 or f16 activations, not f32"
-    return gpu.needs_hopper("wgmma")
 
 
 def matmul(
@@ -94,21 +88,15 @@ def matmul(
         num_threads=workers + 1,
         thread_name="worker",
         kernel_name=name,
-        # Inferring the layouts of so many registers would take five times as long as the rest.
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-        ),
+        compiler_params=hopper.COMPILER_PARAMS,
         **(cluster if tiling.splits > 1 else {}),
     )(x, weight.arrays, None if divisor is None else divisor.reshape(1))[:, : problem.columns]
 
 
 class _Shared(NamedTuple):
-    """A block's shared memory."""
+    """A block's shared memory. The ring's slots hold the stages of x and of the weight's arrays."""
 
-    x: Any
-    weight: Any
-    is_full: Any
-    is_free: Any
+    ring: Ring
     partial_sums: Any
     are_summed: Any
     y: Any
@@ -122,21 +110,19 @@ class _Shared(NamedTuple):
         sum_tiles = swizzled(math.gcd(tokens, 32), jnp.float32)
         sums = plgpu.SMEM((others, strips, STRIP, tokens), jnp.float32, transforms=sum_tiles)
         x = plgpu.SMEM((tiling.stages, chunks, tokens, STRIP), dtype, transforms=x_tiles)
-        # The same bytes, named without tiles, can be copied to when the tokens end inside a tile.
-        untiled = plgpu.SMEM(x.shape, dtype, transforms=x_tiles[1:])
-        is_simulated = gpu.is_simulated.value
+        parts = [
+            plgpu.SMEM((tiling.stages, *(axis.size for axis in window)), array.dtype)
+            for array, window in zip(weight.arrays, windows, strict=True)
+        ]
+        slots, copies = (hopper.landing_for(x), parts), chunks + len(parts)
         return cls(
-            x=[x] if is_simulated else plgpu.RefUnion(untiled, x),
-            weight=[
-                plgpu.SMEM((tiling.stages, *(axis.size for axis in window)), array.dtype)
-                for array, window in zip(weight.arrays, windows, strict=True)
-            ],
-            is_full=plgpu.Barrier(num_arrivals=chunks + len(windows), num_barriers=tiling.stages),
-            is_free=plgpu.Barrier(num_arrivals=tiling.workers, num_barriers=tiling.stages),
+            ring=Ring.of(slots, tiling.stages, copies=copies, consumers=tiling.workers),
             partial_sums=sums if others else None,
             are_summed=plgpu.Barrier(num_arrivals=others * strips) if others else None,
             y=plgpu.SMEM((strips, tokens, STRIP), dtype),
-            operand=plgpu.SMEM((tiling.workers, STRIP, STRIP), dtype) if is_simulated else None,
+            operand=plgpu.SMEM((tiling.workers, STRIP, STRIP), dtype)
+            if gpu.is_simulated.value
+            else None,
         )
 
 
@@ -176,43 +162,41 @@ class _Block:
 
     def fetch(self, x_ref: Any, weight_refs: Sequence[Any]) -> None:
         """The copies fill what lies outside an array with zeros, which is all the padding."""
-        tiling, shared = self.tiling, self.shared
+        tiling, ring = self.tiling, self.shared.ring
+        (x_stages, *_), weight_stages = ring.slots
 
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
-            slot, start = self._stage(step)
-            pl.when(step >= tiling.stages)(lambda: plgpu.barrier_wait(shared.is_free.at[slot]))
-            is_full = shared.is_full.at[slot]
+            (slot, barrier), start = ring.claim(step), self._first_row(step)
             windows = self.weight.windows(tiling, start, self.strip)
-            for ref, window, stages in zip(weight_refs, windows, shared.weight, strict=True):
-                plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[slot], is_full)
+            for ref, window, stages in zip(weight_refs, windows, weight_stages, strict=True):
+                plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[slot], barrier)
             for i in range(tiling.stage_rows // STRIP):
                 chunk = x_ref.at[pl.ds(self.token, tiling.tokens), pl.ds(start + i * STRIP, STRIP)]
-                plgpu.copy_gmem_to_smem(chunk, shared.x[0].at[slot, i], is_full)
+                plgpu.copy_gmem_to_smem(chunk, x_stages.at[slot, i], barrier)
+
+        ring.close(self.steps)
 
     def multiply(self, worker: Array) -> list[Array]:
         """The worker's sums for each of its strips, `[STRIP, tokens]`."""
-        tiling, shared = self.tiling, self.shared
+        tiling, ring = self.tiling, self.shared.ring
+        (*_, x_stages), weight_stages = ring.slots
         depth, side = split_index(worker, tiling.across)
         chunks = tiling.rows // STRIP
 
         def run_stage(step: Array, sums: Sequence[Any]) -> None:
-            slot, start = self._stage(step)
-            plgpu.barrier_wait(shared.is_full.at[slot])
-            stage = [stages.at[slot] for stages in shared.weight]
+            slot, start = ring.wait(step), self._first_row(step)
+            stage = [stages.at[slot] for stages in weight_stages]
             for i, strip_sums in enumerate(sums):
                 place = depth * tiling.rows, side * tiling.strips + i
                 fragments = self.weight.fragments(tiling, stage, start, *place)
                 for chunk in range(chunks):
                     operand = self._operand(worker, [next(fragments) for _ in range(STRIP // 16)])
-                    x = shared.x[-1].at[slot, depth * chunks + chunk]
+                    x = x_stages.at[slot, depth * chunks + chunk]
                     plgpu.wgmma(strip_sums, operand, x.transpose((1, 0)))
                     plgpu.wgmma_wait(1)  # The next chunk is unpacked while this one is multiplied.
             plgpu.wgmma_wait(0)
-            if gpu.is_simulated.value:  # It does not know that all that was read has been used.
-                plgpu.commit_smem()
-            is_needed = step + tiling.stages < self.steps
-            pl.when(is_needed)(lambda: plgpu.barrier_arrive(shared.is_free.at[slot]))
+            ring.release(step)
 
         def run(*sums: Any) -> list[Array]:
             pl.loop(0, self.steps)(lambda step: run_stage(step, sums))
@@ -250,10 +234,8 @@ class _Block:
 
         write() if tiling.sharers == 1 else lax.cond(sharer == 0, add_up, hand_over)
 
-    def _stage(self, step: Array) -> tuple[Array, Array]:
-        """Its slot in shared memory, and its first row."""
-        row = (self.split * self.steps + step) * self.tiling.stage_rows
-        return lax.rem(step, self.tiling.stages), row
+    def _first_row(self, step: Array) -> Array:
+        return (self.split * self.steps + step) * self.tiling.stage_rows
 
     def _operand(self, worker: Array, fragments: Sequence[Sequence[Register]]) -> Any:
         operand = registers.as_operand(fragments, self.shared.y.dtype)

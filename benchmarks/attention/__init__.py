@@ -1,0 +1,110 @@
+"""Attention, beside cuDNN on padded or unpaged arrays."""
+
+import importlib.util
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_ops as po
+from benchmarks.contest import COPY, Calls, Rival, Workload
+from pallas_ops.attention import cases
+from pallas_ops.check.case import E4M3, F32, Case, Inputs, Random, distinct, normal
+
+PEERS = ("tokamax",)
+CUDNN, TOKAMAX, TRITON = "cuDNN", "tokamax", "our Triton"
+
+_MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
+_cudnn = jax.jit(
+    partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    static_argnames=("is_causal", "local_window_size"),
+)
+
+
+def _fixed(values: Any) -> Random:
+    return Random(np.shape(values), jnp.int32, lambda rng, size: np.asarray(values))
+
+
+def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **options: Any) -> Workload:
+    offsets = np.cumsum([0, *lengths])
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    position = np.arange(offsets[-1]) - offsets[sequence]
+    window, causal = options.get("window"), options.get("causal", False)
+
+    def padded(inputs: Inputs) -> Rival:
+        """cuDNN has no window that looks ahead, so it takes that as a mask."""
+        rows = np.minimum(offsets[:-1, None] + np.arange(max(lengths)), offsets[-1] - 1)
+        call = partial(_cudnn, *(inputs[name][rows] for name in "qkv"), is_causal=causal)
+        if len(set(lengths)) > 1:
+            counts = jnp.array(lengths, jnp.int32)
+            call = partial(call, query_seq_lengths=counts, key_value_seq_lengths=counts)
+        if window is not None:
+            at = jnp.arange(max(lengths))
+            call = partial(call, mask=(jnp.abs(at - at[:, None]) <= window)[None, None])
+        return Rival(call, lambda out: out[sequence, position])
+
+    def rivals(inputs: Inputs) -> Calls:
+        if "rope_cache" in inputs or inputs["q"].dtype == F32:
+            return {}
+        calls: Calls = {CUDNN: padded(inputs)}
+        if importlib.util.find_spec("jax_triton"):
+            calls[TRITON] = partial(jax.jit(case.function("triton")), inputs)
+        if importlib.util.find_spec("tokamax"):
+            from benchmarks.attention import peers
+
+            calls[TOKAMAX] = peers.packed(inputs, offsets, sequence, window, causal)
+        return calls
+
+    def arguments(rows: int) -> Inputs:
+        return cases.packed(rows, *sizes, **options) | {"cu_seqlens": _fixed(offsets)}
+
+    case = Case(po.varlen_attention, label, arguments)
+    return Workload(case, int(offsets[-1]), rivals, targets or {})
+
+
+def _paged(
+    label: str, batch: int, context: int, targets: Any, queries: int = 1, **how: Any
+) -> Workload:
+    pages = batch * context // 16
+    cache = normal(pages, 16, 8, 128, **how)
+
+    def arguments(rows: int) -> Inputs:
+        return {
+            "q": normal(batch, queries, 32, 128),
+            "k_cache": cache,
+            "v_cache": cache,
+            "page_table": distinct(batch, context // 16, high=pages),
+            "lengths": _fixed([context] * batch),
+        }
+
+    def rivals(inputs: Inputs) -> Calls:
+        if queries > 1 or how:  # JAX aligns a causal mask at the first key.
+            return {}
+        k, v = (
+            inputs[name][inputs["page_table"]].reshape(batch, context, 8, 128)
+            for name in ("k_cache", "v_cache")
+        )
+        return {CUDNN: partial(_cudnn, inputs["q"], k, v)}
+
+    size = 2 * np.prod(cache.shape) * jnp.dtype(cache.dtype).itemsize
+    return Workload(Case(po.paged_attention, label, arguments), batch, rivals, targets, int(size))
+
+
+_ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
+
+WORKLOADS = (
+    _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, CUDNN: 7}),
+    _packed("mixed, window 64, rope", _MIXED, *_ENCODER, window=64, rotary=64),
+    _packed("mixed, window 64, f32", _MIXED, *_ENCODER, F32, window=64),
+    _packed("mixed", _MIXED, *_ENCODER),
+    _packed("mixed, rope", _MIXED, *_ENCODER, rotary=64),
+    _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1}),
+    _packed("causal 8 x 512", [512] * 8, *_DECODER, causal=True),
+    _paged("32 x 4096", 32, 4096, {CUDNN: 0.97}),
+    _paged("32 x 4096, 8 queries", 32, 4096, {}, queries=8),
+    _paged("32 x 4096, FP8", 32, 4096, {}, dtype=E4M3),
+    _paged("1 x 32768", 1, 32768, {COPY: 0.75}),
+    _paged("1 x 1024", 1, 1024, {}),
+)

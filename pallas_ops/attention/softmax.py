@@ -1,0 +1,44 @@
+"""The online softmax of a warpgroup's 64 queries, a block of keys at a time."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic.hopper import MATRIX, ROWS, filled, spread
+
+_NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
+
+
+class Softmax(NamedTuple):
+    """For each query, its largest scaled score so far, in base 2, and its weights' sum."""
+
+    peak: Array
+    total: Array
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(filled((ROWS,), _NO_KEY), filled((ROWS,), 0))
+
+    def add(self, scores: Array, scale: float) -> tuple[Self, Array, Array]:
+        """The new state, the block's weights, and what earlier weights must be multiplied by."""
+        scale *= math.log2(math.e)
+        peak = jnp.maximum(self.peak, scores.max(1) * scale)
+        weights, fade = jnp.exp2(scores * scale - spread(peak, scores)), jnp.exp2(self.peak - peak)
+        return type(self)(peak, self.total * fade + weights.sum(1)), weights, fade
+
+    def normalised(self, values: Array) -> Array:
+        """Zeros for a query with no keys."""
+        return values * spread(jnp.where(self.total == 0, 0, 1 / self.total), values)
+
+    def log_sum_exp(self) -> Array:
+        return self.peak * math.log(2) + jnp.log(self.total)
+
+
+def masked(scores: Array, first: Array, stop: Array) -> Array:
+    """-inf but in each row's columns from `first` up to `stop`."""
+    column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+    is_seen = (column >= spread(first, scores)) & (column < spread(stop, scores))
+    return lax.select(is_seen, scores, filled(scores.shape, -jnp.inf))

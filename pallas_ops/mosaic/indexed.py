@@ -1,0 +1,80 @@
+"""Moving the 64 rows of a `wgmma` operand or result from and to any rows of global memory.
+
+Pallas has neither a gather nor a masked store, hence the pointers. A negative index is no row.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_ops.mosaic.hopper import MATRIX, PER_ROW, ROWS
+from pallas_ops.runtime import compat, gpu
+
+
+def load_rows(ref: Any, rows: Array) -> Array:
+    """`ref[rows]`, for a width that is a multiple of 8. No row is read as the first."""
+    rows, shape = jnp.maximum(rows, 0), (ROWS, ref.shape[1])
+    if gpu.is_simulated.value:
+        return ref[...][rows]
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), PER_ROW),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, MATRIX),
+    )
+    def gather(_: Any, memref: Any, rows: Any) -> Any:
+        pair, size = ir.VectorType.get((2,), memref.type.element_type), 2 * ref.dtype.itemsize
+        pairs = [
+            [llvm.load(pair, pointer, alignment=size) for pointer in _pointers(memref, row)]
+            for row in _indices(rows)
+        ]
+        registers = np.array(pairs, object).T.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+        )
+
+    return gather(ref, rows)
+
+
+def store_rows(ref: Any, rows: Array, value: Array) -> None:
+    """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has."""
+    value = value.astype(ref.dtype)
+    if gpu.is_simulated.value:
+        value = value if value.ndim == 1 else value[:, : ref.shape[1]]
+        pl.loop(0, ROWS)(
+            lambda i: pl.when(rows[i] >= 0)(lambda: ref.__setitem__(rows[i], value[i]))
+        )
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX if ref.ndim == 2 else PER_ROW))
+    def scatter(_: Any, memref: Any, rows: Any, value: Any) -> None:
+        for row, registers in zip(_indices(rows), value.registers.reshape(-1, 2).T, strict=True):
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
+                for pointer, register in zip(_pointers(memref, row), registers, strict=False):
+                    llvm.store(register, pointer, alignment=ref.ndim * ref.dtype.itemsize)
+
+    scatter(ref, rows, value)
+
+
+def _indices(rows: Any) -> list[Any]:
+    """The thread's two rows."""
+    return [vector.extract(register, [], [0]) for register in rows.registers.flat]
+
+
+def _pointers(memref: Any, row: Any) -> Iterator[Any]:
+    """To each of the thread's pairs of columns, or to the row's one value."""
+    element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
+    width = 1 if memref.type.rank == 1 else memref.type.shape[1]
+    offset = arith.muli(arith.extui(i64, row), mgpu.c(width, i64))
+    if width > 1:
+        in_quad = arith.andi(arith.extui(i64, mgpu.utils.thread_idx()), mgpu.c(3, i64))
+        offset = arith.addi(offset, arith.addi(in_quad, in_quad))
+    first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
+    return (mgpu.utils.getelementptr(first, [column], element) for column in range(0, width, 8))

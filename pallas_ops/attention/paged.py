@@ -5,7 +5,7 @@ the GPU. The rows of its `wgmma` are the queries of all the heads that share tha
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +15,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention import preparing
-from pallas_ops.attention.softmax import Softmax, masked
+from pallas_ops.attention.softmax import Softmax, mask_before, mask_from
 from pallas_ops.mosaic import hopper, indexed
 from pallas_ops.mosaic.hopper import MATRIX, ROWS, RUN, Sum, filled, spread, with_sum
-from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.runtime import gpu
 
 _KEYS = 64
-_RING_BYTES = 96 * 1024  # For keys and values together, so that two blocks fit a multiprocessor.
-_FEWEST_KEYS = 512  # In a part, below which adding the parts up takes longer than it saves.
+_RING_BYTES = 64 * 1024  # For keys and values together. With more on its way, memory gets slower.
+_FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
 _MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
 KNOBS = {}
 
@@ -58,7 +58,13 @@ def paged_attention(
     rows = sequences * queries * heads
 
     def kernel(
-        q_ref: Any, caches: Any, page_table: Any, lengths: Any, *results: Any, shared: Any
+        q_ref: Any,
+        caches: Any,
+        page_table: Any,
+        lengths: Any,
+        *results: Any,
+        shared: Any,
+        loaded: Any,
     ) -> None:
         index, key_head = split_index(lax.axis_index("block"), key_heads)
         index, row_tile = split_index(index, row_tiles)
@@ -66,9 +72,9 @@ def paged_attention(
         length = jnp.clip(lengths[sequence], 0, capacity)
         first = jnp.int32(0) if window is None else jnp.maximum(length - queries - window, 0)
         first -= lax.rem(first, min(page_size, _KEYS))
-        steps = _cdiv(_cdiv(length - first, _KEYS), parts)
+        steps = ceil_div(ceil_div(length - first, _KEYS), parts)
         first += part * steps * _KEYS
-        steps = jnp.clip(_cdiv(length - first, _KEYS), 0, steps)
+        steps = jnp.clip(ceil_div(length - first, _KEYS), 0, steps)
 
         pool = lax.div(sequence, page_table_rows) * pages
         source = _Pages(page_table.at[sequence], pool, pages, page_size, length, caches[0].shape[0])
@@ -81,13 +87,15 @@ def paged_attention(
         pl.loop(0, jnp.minimum(steps, count))(lambda i: fetch(i, source.rows(first + i * _KEYS)))
         query, in_group = split_index(row_tile * ROWS + hopper.row_index(), group)
         row = (sequence * queries + query) * heads + key_head * group + in_group
-        loaded = indexed.load_rows(q_ref, jnp.where(query < queries, row, -1))
+        # Not in registers, where the assembler has been seen to overwrite them with the weights.
+        loaded[...] = indexed.load_rows(q_ref, jnp.where(query < queries, row, -1))
+        plgpu.commit_smem()
 
         def attend(step: Array, state: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
             key = first + step * _KEYS
             later = source.rows(key + count * _KEYS)  # Now, since the table may be far away.
             stop = length - queries + query + 1 - key
-            seen = stop * 0 if window is None else stop - 1 - window, stop
+            seen = None if window is None else stop - 1 - window, stop
             state = _step(*shared, step, loaded, scale, seen, length - key, *state)
             plgpu.commit_smem()  # Every warp is done with the slots.
             pl.when(step + count < steps)(partial(fetch, step + count, later))
@@ -106,7 +114,10 @@ def paged_attention(
     out, *lse = plgpu.kernel(
         kernel,
         out_type=types,
-        scratch_types={"shared": _Stream.types(q.dtype, page_size, k_cache, v_cache)},
+        scratch_types={
+            "shared": _Stream.types(q.dtype, page_size, k_cache, v_cache),
+            "loaded": plgpu.SMEM((ROWS, dim), q.dtype, transforms=hopper.swizzled(RUN, q.dtype)),
+        },
         grid=(sequences * parts * row_tiles * key_heads,),
         grid_names=("block",),
         kernel_name="paged_attention",
@@ -124,16 +135,15 @@ def paged_attention(
 
 def _parts(blocks: int, keys: int) -> int:
     to_fill = min(2 * gpu.multiprocessors() // blocks, keys // _FEWEST_KEYS)
-    return max(to_fill, pl.cdiv(keys, _MOST_KEYS))
+    return min(max(to_fill, pl.cdiv(keys, _MOST_KEYS)), _MOST_PARTS)
 
 
 def _combined(outs: Array, lse: Array) -> Array:
-    weights = jnp.exp(lse - jnp.maximum(lse.max(0), jnp.finfo(jnp.float32).min))
-    return (outs * weights).sum(0) / jnp.maximum(weights.sum(0), 1)
-
-
-def _cdiv(count: Array, size: int) -> Array:
-    return lax.div(count + size - 1, size)
+    """Part by part, since XLA makes one launch of that and four of the reductions."""
+    lse = jnp.broadcast_to(lse, outs.shape)
+    peak = reduce(jnp.maximum, lse, jnp.finfo(jnp.float32).min)
+    weights = [jnp.exp(part - peak) for part in lse]
+    return sum(map(jnp.multiply, outs, weights)) / jnp.maximum(sum(weights), 1)
 
 
 class _Pages(NamedTuple):
@@ -206,9 +216,9 @@ def _step(
     k: _Stream,
     v: _Stream,
     step: Array,
-    queries: Array,
+    queries: Any,
     scale: float,
-    seen: tuple[Array, Array],
+    seen: tuple[Array | None, Array],
     length: Array,
     softmax: Softmax,
     values: Array,
@@ -220,7 +230,9 @@ def _step(
         return total.read()
 
     scores = with_sum((ROWS, _KEYS), partial(times, queries, k.wait(step).transpose((1, 0))))
-    softmax, weights, fade = softmax.add(masked(scores, *seen), scale)
+    first, stop = seen
+    scores = mask_from(scores if first is None else mask_before(scores, first), stop)
+    softmax, weights, fade = softmax.add(scores, scale)
     block = v.wait(step)
     preparing.clear_rows(block, length)
     values *= spread(fade, values)

@@ -31,16 +31,16 @@ def clear_rows(ref: Any, first: Array) -> None:
         plgpu.commit_smem()
 
 
-def padded_table(rope_cache: Array, tokens: int, rows: int) -> Array:
-    """With a block of `rows` NaNs at the end, which is what a position past the table reads."""
+def padded_table(rope_cache: Array, tokens: int) -> Array:
+    """With NaN at the end, as many rows as `rotate` takes at a time, for positions past it."""
     table = rope_cache[:tokens].astype(jnp.float32)
-    return jnp.pad(table, [(0, rows), (0, 0)], constant_values=jnp.nan)
+    return jnp.pad(table, [(0, ROWS), (0, 0)], constant_values=jnp.nan)
 
 
 def rotate(ref: Any, table: Any, position: Array) -> None:
     """Applies rope to `[chunks, rows, RUN]`, whose first row is at `position`."""
     half, chunks = table.shape[1] // 2, pl.cdiv(table.shape[1], RUN)
-    rows = max(64 // pl.next_power_of_2(chunks), 16)
+    rows = max(ROWS // pl.next_power_of_2(chunks), 16)
 
     def load(ref: Any) -> Array:
         return plgpu.load(ref, layout=_FEW_ROWS, optimized=False).astype(jnp.float32)

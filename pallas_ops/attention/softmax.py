@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic.hopper import MATRIX, ROWS, filled, spread
@@ -37,8 +37,14 @@ class Softmax(NamedTuple):
         return self.peak * math.log(2) + jnp.log(self.total)
 
 
-def masked(scores: Array, first: Array, stop: Array) -> Array:
-    """-inf but in each row's columns from `first` up to `stop`."""
-    column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-    is_seen = (column >= spread(first, scores)) & (column < spread(stop, scores))
-    return lax.select(is_seen, scores, filled(scores.shape, -jnp.inf))
+def mask_before(scores: Array, first: Array) -> Array:
+    """-inf in the columns before each row's `first`."""
+    return jnp.where(_columns(scores) < spread(first, scores), -jnp.inf, scores)
+
+
+def mask_from(scores: Array, stop: Array) -> Array:
+    return jnp.where(_columns(scores) < spread(stop, scores), scores, -jnp.inf)
+
+
+def _columns(scores: Array) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)

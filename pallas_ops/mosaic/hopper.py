@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import compat, gpu
 
 ROWS = 64
 """Of a `wgmma`'s result."""
@@ -33,6 +33,16 @@ def refuses(x: Array, *others: Any, **options: Any) -> str | None:
     if x.dtype == jnp.float32:
         return "the Pallas kernel takes bf16 or f16, not f32"
     return gpu.needs_hopper("the Pallas kernel")
+
+
+def roles(count: int, name: str) -> dict[str, Any]:
+    """The arguments of `plgpu.kernel` for `count` warpgroups that wait for each other."""
+    if gpu.is_simulated.value and compat.CPU_THREADS < compat.INTERPRETER_THREADS:
+        raise ValueError(
+            f"interpreting this kernel takes {compat.INTERPRETER_THREADS} CPU threads, and XLA has "
+            f"{compat.CPU_THREADS}: set PJRT_NPROC, or import pallas_ops before using JAX"
+        )
+    return {"num_threads": count, "thread_name": name}
 
 
 def swizzled(width: int, dtype: DTypeLike, rows: int = 8) -> tuple[Any, Any]:
@@ -105,8 +115,7 @@ class Sum:
     def add(self, a: Any, b: Any, columns: slice = slice(None)) -> None:
         """`a` is in registers or in shared memory, and `b` in shared memory."""
         if gpu.is_simulated.value:
-            product = a[...].astype(jnp.float32) @ b[...].astype(jnp.float32)
-            added = self.total[:, columns] + product
+            added = self.total[:, columns] + a[...].astype(jnp.float32) @ b[...].astype(jnp.float32)
             self.total = lax.dynamic_update_slice_in_dim(self.total, added, columns.start or 0, 1)
         else:
             plgpu.wgmma(self.total.at[:, columns], a, b)

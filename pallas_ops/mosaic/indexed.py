@@ -44,21 +44,28 @@ def load_rows(ref: Any, rows: Array) -> Array:
 
 
 def store_rows(ref: Any, rows: Array, value: Array) -> None:
-    """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has."""
-    value = value.astype(ref.dtype)
+    """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has.
+
+    The rows of `ref` are all its axes but the columns, taken as one.
+    """
+    value, is_matrix = value.astype(ref.dtype), value.ndim == 2
     if gpu.is_simulated.value:
-        value = value if value.ndim == 1 else value[:, : ref.shape[1]]
-        pl.loop(0, ROWS)(
-            lambda i: pl.when(rows[i] >= 0)(lambda: ref.__setitem__(rows[i], value[i]))
-        )
+
+        @pl.loop(0, ROWS)
+        def _(i: Array) -> None:
+            @pl.when(rows[i] >= 0)
+            def _() -> None:
+                place = divmod(rows[i], ref.shape[1]) if ref.ndim == 3 else rows[i]
+                ref[place] = value[i, : ref.shape[-1]] if is_matrix else value[i]
+
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX if ref.ndim == 2 else PER_ROW))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX if is_matrix else PER_ROW))
     def scatter(_: Any, memref: Any, rows: Any, value: Any) -> None:
         for row, registers in zip(_indices(rows), value.registers.reshape(-1, 2).T, strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
                 for pointer, register in zip(_pointers(memref, row), registers, strict=False):
-                    llvm.store(register, pointer, alignment=ref.ndim * ref.dtype.itemsize)
+                    llvm.store(register, pointer, alignment=(1 + is_matrix) * ref.dtype.itemsize)
 
     scatter(ref, rows, value)
 
@@ -71,7 +78,7 @@ def _indices(rows: Any) -> list[Any]:
 def _pointers(memref: Any, row: Any) -> Iterator[Any]:
     """To each of the thread's pairs of columns, or to the row's one value."""
     element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
-    width = 1 if memref.type.rank == 1 else memref.type.shape[1]
+    width = 1 if memref.type.rank == 1 else memref.type.shape[-1]
     offset = arith.muli(arith.extui(i64, row), mgpu.c(width, i64))
     if width > 1:
         in_quad = arith.andi(arith.extui(i64, mgpu.utils.thread_idx()), mgpu.c(3, i64))

@@ -53,6 +53,11 @@ def split_index(index: Array, size: Array | int) -> tuple[Array, Array]:
     return lax.div(index, size), lax.rem(index, size)
 
 
+def ceil_div(count: Array, size: int) -> Array:
+    """For a count that is never negative."""
+    return lax.div(count + size - 1, size)
+
+
 def real_rows_from(row: Array, counts_ref: Any, total_rows: int) -> Array:
     """How many real rows there are from `row` to the end of the group that shares its count."""
     group, offset = split_index(row, total_rows // counts_ref.size)

@@ -1,14 +1,37 @@
 """Everything that differs between the supported versions of JAX, is private to it, or is a bug."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax._src import core, dispatch
+from jax._src import core, dispatch, xla_bridge
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
+
+INTERPRETER_THREADS = 10
+
+
+def _reserve_threads() -> int:
+    """The size of XLA's pool on the CPU, which is raised here if it is small and yet to be made.
+
+    Each simulated warp that waits at a barrier may hold one of its threads, so too few deadlock.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1)
+    if (
+        threads >= INTERPRETER_THREADS
+        or "PJRT_NPROC" in os.environ
+        or xla_bridge.backends_are_initialized()
+    ):
+        return threads
+    os.environ["PJRT_NPROC"] = str(INTERPRETER_THREADS)
+    return INTERPRETER_THREADS
+
+
+CPU_THREADS = _reserve_threads()
 
 
 def store(ref: Any, value: Array) -> None:

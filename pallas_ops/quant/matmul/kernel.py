@@ -85,10 +85,9 @@ def matmul(
         scratch_types=[_Shared.types(tiling, weight, x.dtype)],
         grid=(math.prod(tiling.tiles(problem)),),
         grid_names=("block",),
-        num_threads=workers + 1,
-        thread_name="worker",
         kernel_name=name,
         compiler_params=hopper.COMPILER_PARAMS,
+        **hopper.roles(workers + 1, "worker"),
         **(cluster if tiling.splits > 1 else {}),
     )(x, weight.arrays, None if divisor is None else divisor.reshape(1))[:, : problem.columns]
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import checkpoint, decoding, llama, matrices, speculation
+from examples import checkpoint, decoding, hub, llama, matrices, speculation
 
 DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -24,10 +24,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help=f"Hugging Face name, or folder (default: {SMALL}; with --draft, {LARGER})")
-    add("--prompt", default="Why is the sky blue?", help="the user's message")
+    add("--prompt", action="append", help="the user's message; give several for a batch")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-new-tokens", type=int, default=64, help="stop after this many (default: 64)")
-    add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, else f32")
+    add("--dtype", choices=DTYPES, help="default: bf16 for kernels, else f32")
     add("--quantize", choices=matrices.FORMATS, help="round the layers' weights while loading")
     add(
         "--implementation",
@@ -53,10 +53,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {options.max_new_tokens}")
-    if not 1 <= options.draft_tokens <= 64:
+    if not 1 <= options.draft_tokens <= decoding.MOST_DRAFTS:
         parser.error(f"--draft-tokens must be from 1 to 64, got {options.draft_tokens}")
     if not 0 <= options.seed < 2**31:
         parser.error(f"--seed must be from 0 to 2**31 - 1, got {options.seed}")
+    options.prompt = options.prompt or ["Why is the sky blue?"]
     if options.model is None:
         options.model = SMALL if options.draft is None else LARGER
     return options
@@ -74,7 +75,7 @@ def sampling_of(options: argparse.Namespace) -> decoding.Sampling:
 
 def load_draft(name: str, dtype: str, tokenizer: Tokenizer) -> llama.Model:
     folder = checkpoint.locate(name)
-    if checkpoint.load_tokenizer(folder).get_vocab() != tokenizer.get_vocab():
+    if hub.load_tokenizer(folder).get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"the draft model {name} has another vocabulary than the model")
     return checkpoint.load_model(folder, DTYPES[dtype])
 
@@ -91,43 +92,50 @@ def timed(function: Any, *arguments: Any, **static: Any) -> tuple[Any, float, An
 
 def generate(options: argparse.Namespace) -> None:
     device, sampling = jax.devices()[0], sampling_of(options)
-    dtype = options.dtype or ("f32" if device.platform == "cpu" else "bf16")
+    has_kernels = device.platform != "cpu" or options.implementation == "interpret"
+    dtype = options.dtype or ("bf16" if has_kernels else "f32")
     folder = checkpoint.locate(options.model)
     model, tokenizer = (
         checkpoint.load_model(folder, DTYPES[dtype], options.quantize),
-        checkpoint.load_tokenizer(folder),
+        hub.load_tokenizer(folder),
     )
     draft = None if options.draft is None else load_draft(options.draft, dtype, tokenizer)
 
-    chat = None if options.raw else checkpoint.as_chat(folder, options.prompt)
-    ids = tokenizer.encode(chat or options.prompt, add_special_tokens=chat is None).ids
-    if not ids:
-        raise ValueError("the prompt is empty")
-    if len(ids) + options.max_new_tokens > model.config.max_positions:
+    chats = [None if options.raw else checkpoint.as_chat(folder, text) for text in options.prompt]
+    ids = [
+        tokenizer.encode(chat or text, add_special_tokens=chat is None).ids
+        for chat, text in zip(chats, options.prompt, strict=True)
+    ]
+    longest = max(map(len, ids))
+    if not all(ids):
+        raise ValueError("a prompt is empty")
+    if longest + options.max_new_tokens > model.config.max_positions:
         raise ValueError(
-            f"{len(ids)} prompt tokens and {options.max_new_tokens} new ones exceed "
+            f"{longest} prompt tokens and {options.max_new_tokens} new ones exceed "
             f"the model's context of {model.config.max_positions}"
         )
 
     # By default a GPU multiplies f32 matrices in TF32.
     with jax.default_matmul_precision("highest" if dtype == "f32" else "default"):
-        prompt, acceptance = jnp.array(ids, jnp.int32), ""
-        prefill = model, prompt, options.max_new_tokens, sampling, options.seed
+        prompts, acceptance = decoding.Prompts.of(ids), ""
+        prefill = model, prompts, longest, options.max_new_tokens, sampling, options.seed
         text = decoding.prefill(*prefill)
         if draft is None:
             text, seconds, ops = timed(decoding.decode, model, text, sampling=sampling)
         else:
-            state = speculation.start(draft, prompt, text)
+            state = speculation.start(draft, prompts, text)
             settings = {"drafts": options.draft_tokens, "sampling": sampling}
             state, seconds, ops = timed(speculation.decode, model, draft, state, **settings)
             text, accepted, drafted = state.text, int(state.accepted), int(state.drafted)
             share = accepted / max(drafted, 1)
             acceptance = f"Acceptance rate {share:.0%}: {accepted} of {drafted} drafts\n"
 
-    new_tokens = text.tokens[len(ids) : int(text.length)].tolist()
-    print(f"{options.prompt}{'' if chat is None else '\n\n'}{tokenizer.decode(new_tokens)}\n")
-    rate = (len(new_tokens) - 1) / seconds  # The first one came from the prefill.
-    print(f"{len(new_tokens)} new tokens, {rate:.1f} tokens/s ({dtype}, {device.device_kind})")
+    for i, (prompt, chat) in enumerate(zip(options.prompt, chats, strict=True)):
+        new_tokens = text.tokens[i, len(ids[i]) : int(text.lengths[i])].tolist()
+        print(f"{prompt}{'' if chat is None else '\n\n'}{tokenizer.decode(new_tokens)}\n")
+    count = int(text.lengths.sum()) - len(prompts.tokens)
+    rate = (count - len(ids)) / seconds  # The first of each came from the prefill.
+    print(f"{count} new tokens, {rate:.1f} tokens/s ({dtype}, {device.device_kind})")
     print(f"{acceptance}\nPrefill:\n{po.explain(decoding.prefill, *prefill)}\n\nDecode:\n{ops}")
 
 

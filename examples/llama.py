@@ -1,5 +1,6 @@
-"""A Llama-architecture model on pallas-ops, with a KV cache."""
+"""A Llama-architecture model on pallas-ops, with a paged KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,31 +46,53 @@ class Model:
     config: Config = field(metadata={"static": True})
 
 
-KVCache = list[tuple[Array, Array]]
-"""Each layer's keys and values, `[positions, kv_heads, head_dim]`."""
+PAGE_SIZE = 16
 
 
-def empty_cache(model: Model, positions: int) -> KVCache:
-    shape = (positions, model.config.kv_heads, model.config.head_dim)
-    return [(jnp.zeros(shape, model.embedding.dtype),) * 2 for _ in model.layers]
+class KVCache(NamedTuple):
+    """Each layer's keys and values, `[pages, PAGE_SIZE, kv_heads, head_dim]`, and whose they are."""
+
+    layers: list[tuple[Array, Array]]
+    page_table: Array
+
+    def slots(self, sequences: Array, positions: Array) -> Array:
+        return (
+            self.page_table[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        )
 
 
-def forward(
-    model: Model, tokens: Array, start: Array | int, cache: KVCache
+def empty_cache(model: Model, sequences: int, positions: int) -> KVCache:
+    pages = -(-positions // PAGE_SIZE)
+    shape = sequences * pages, PAGE_SIZE, model.config.kv_heads, model.config.head_dim
+    layers = [(jnp.zeros(shape, model.embedding.dtype),) * 2 for _ in model.layers]
+    return KVCache(layers, jnp.arange(sequences * pages).reshape(sequences, pages))
+
+
+def prefill(
+    model: Model, tokens: Array, cu_seqlens: Array, cache: KVCache
 ) -> tuple[Array, KVCache]:
-    """The final hidden states of `tokens`, which follow `start` tokens that are in the cache."""
-    eps = model.config.eps
-    positions = start + jnp.arange(len(tokens))
-    residual = model.embedding[tokens]
-    norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
-    x, new_cache = po.rms_norm(residual, norms[0], eps=eps), []
-    for layer, next_norm, layer_cache in zip(model.layers, norms[1:], cache, strict=True):
-        x, layer_cache = _attend(model, layer, x, positions, *layer_cache)
-        x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
-        x = linear(po.silu_and_mul(*(linear(x, w) for w in layer.gate_up)), layer.down)
-        x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
-        new_cache.append(layer_cache)
-    return x, new_cache
+    """The final hidden states of whole prompts that lie end to end."""
+    rows = jnp.arange(len(tokens))
+    sequences = jnp.searchsorted(cu_seqlens, rows, side="right", method="compare_all") - 1
+
+    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
+        return po.varlen_attention(q, k, v, cu_seqlens, causal=True)
+
+    return _forward(model, tokens, sequences, rows - cu_seqlens[sequences], cache, attend)
+
+
+def extend(model: Model, tokens: Array, starts: Array, cache: KVCache) -> tuple[Array, KVCache]:
+    """Those of `[sequences, N]` tokens, each row of which follows `starts` tokens in the cache."""
+    count = tokens.shape[1]
+
+    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
+        by_sequence = q.reshape(*tokens.shape, *q.shape[1:])
+        return po.paged_attention(by_sequence, keys, values, cache.page_table, starts + count)
+
+    sequences, offsets = jnp.divmod(jnp.arange(tokens.size), count)
+    positions = starts[sequences] + offsets
+    hidden, new_cache = _forward(model, tokens.ravel(), sequences, positions, cache, attend)
+    return hidden.reshape(*tokens.shape, -1), new_cache
 
 
 def logits(model: Model, hidden: Array) -> Array:
@@ -82,15 +105,32 @@ def linear(x: Array, w: Matrix) -> Array:
     return po.nvfp4_matmul(x, w) if isinstance(w, po.NVFP4Array) else x @ w.T
 
 
-def _attend(
-    model: Model, layer: Layer, x: Array, positions: Array, keys: Array, values: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    heads = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
-    heads, kv_heads = heads.reshape(len(x), -1, model.config.head_dim), model.config.kv_heads
-    q, k, v = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], 1)
-    q, _, keys, values = po.apply_rope_and_cache(
-        q, k, v, positions, model.rope, keys, values, positions
-    )
-    is_visible = jnp.arange(len(keys)) <= positions[:, None]
-    heads = jax.nn.dot_product_attention(q, keys, values, mask=is_visible[None])
-    return linear(heads.reshape(len(x), -1), layer.attention_out), (keys, values)
+def _forward(
+    model: Model,
+    tokens: Array,
+    sequences: Array,
+    positions: Array,
+    cache: KVCache,
+    attend: Callable[..., Array],
+) -> tuple[Array, KVCache]:
+    eps, slots = model.config.eps, cache.slots(sequences, positions)
+    residual = po.gather_rows(model.embedding, tokens)
+    norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
+    x, layers = po.rms_norm(residual, norms[0], eps=eps), []
+    for layer, next_norm, (keys, values) in zip(model.layers, norms[1:], cache.layers, strict=True):
+        q, k, v = _heads(model.config, layer, x)
+        q, k, keys, values = po.apply_rope_and_cache(
+            q, k, v, positions, model.rope, keys, values, slots
+        )
+        x = linear(attend(q, k, v, keys, values).reshape(len(x), -1), layer.attention_out)
+        x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
+        x = linear(po.silu_and_mul(*(linear(x, w) for w in layer.gate_up)), layer.down)
+        x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
+        layers.append((keys, values))
+    return x, cache._replace(layers=layers)
+
+
+def _heads(config: Config, layer: Layer, x: Array) -> list[Array]:
+    joined = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
+    heads = joined.reshape(len(x), -1, config.head_dim)
+    return jnp.split(heads, [heads.shape[1] - i * config.kv_heads for i in (2, 1)], 1)

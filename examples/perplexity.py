@@ -14,21 +14,22 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
-from examples import checkpoint, llama, matrices
+from examples import checkpoint, hub, llama, matrices
 from examples.generate import SMALL
 
 
 @jax.jit
 def mean_surprise(model: llama.Model, tokens: Array) -> Array:
     """Of each token but the first, given those before it, in nats."""
-    hidden, _ = llama.forward(model, tokens[:-1], 0, llama.empty_cache(model, len(tokens) - 1))
+    offsets, cache = jnp.array([0, len(tokens) - 1]), llama.empty_cache(model, 1, len(tokens))
+    hidden, _ = llama.prefill(model, tokens[:-1], offsets, cache)
     log_probs = jax.nn.log_softmax(llama.logits(model, hidden))
     return -jnp.take_along_axis(log_probs, tokens[1:, None], 1).mean()
 
 
 def measure(options: argparse.Namespace) -> None:
     text, folder = options.text.read_text(encoding="utf-8-sig"), checkpoint.locate(options.model)
-    ids = checkpoint.load_tokenizer(folder).encode(text, add_special_tokens=False).ids
+    ids = hub.load_tokenizer(folder).encode(text, add_special_tokens=False).ids
     count = min(len(ids) // options.context, options.windows)
     if count < 1:
         raise ValueError(f"the text has {len(ids)} tokens, and a window needs {options.context}")

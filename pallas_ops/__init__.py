@@ -20,6 +20,7 @@ from pallas_ops.quant.api import (
 )
 from pallas_ops.quant.scalar_type import ScalarType, scalar_types
 from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache
+from pallas_ops.rows.api import add_type_rows, decision_features, gather_rows, to_float16
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
 from pallas_ops.sampling.api import (
@@ -39,14 +40,17 @@ __all__ = [
     "ScalarType",
     "Verified",
     "add_rms_norm",
+    "add_type_rows",
     "apply_rope",
     "apply_rope_and_cache",
     "awq_marlin_repack",
     "bias_act",
+    "decision_features",
     "dequantize_fp8",
     "dequantize_nvfp4",
     "dual_rms_norm",
     "explain",
+    "gather_rows",
     "gelu_and_mul",
     "gptq_marlin_repack",
     "implementation",
@@ -65,6 +69,7 @@ __all__ = [
     "silu_and_mul",
     "silu_and_mul_fp8",
     "swizzle_scales",
+    "to_float16",
     "unswizzle_scales",
     "varlen_attention",
     "verify_chain_greedy",

@@ -18,6 +18,11 @@ import pallas_ops as po
 jax.config.update("jax_num_cpu_devices", 4)
 HAS_GPU = jax.default_backend() == "gpu"
 
+if HAS_GPU and importlib.util.find_spec("jax_triton"):
+    from triton.backends.nvidia import driver
+
+    vars(driver).setdefault("TMA_TF32", 11)  # All that jax-triton lacks to run on Triton 3.6.
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,6 +41,7 @@ _KERNELS = {
         pytest.param("interpret", marks=pytest.mark.interpret),
         pytest.param("pallas", marks=pytest.mark.gpu),
     ],
+    "triton": [pytest.param("triton", marks=pytest.mark.gpu)],
     "cuda": [pytest.param("cuda", marks=pytest.mark.gpu)],
 }
 _EVERY_KERNEL = [kernel for kernels in _KERNELS.values() for kernel in kernels]

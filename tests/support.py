@@ -16,10 +16,14 @@ from pallas_ops.check.compare import error
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
 
 SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key", "global_scale"}
-SHARED |= {"codes", "weight_scales", "zeros", "order"}
+SHARED |= {"codes", "weight_scales", "zeros", "order", "table", "rope_cache"}
 """The arguments that every row shares."""
 
-TARGETS = {"pallas": 'call_target="mosaic_gpu', "cuda": 'call_target="pallas_ops_'}
+TARGETS = {
+    "triton": 'call_target="triton',
+    "pallas": 'call_target="mosaic_gpu',
+    "cuda": 'call_target="pallas_ops_',
+}
 
 
 def each(cases, where=lambda case: True):
@@ -33,6 +37,11 @@ def is_pallas(case):
 def row_count(case, count):
     """`num_rows`, for an op that takes it."""
     return {"num_rows": count} if "num_rows" in inspect.signature(case.op).parameters else {}
+
+
+def has_independent_rows(case):
+    """Whether every argument that is not shared has a row for each row of the results."""
+    return not {"cu_seqlens", "page_table"} & case.arguments(1).keys()
 
 
 each_case, each_op = each(CASES), each(FIRST_CASES)
@@ -83,4 +92,4 @@ def collectives(compiled):
 
 
 def needs_hopper(case):
-    return case.op.__name__.endswith("matmul")
+    return case.op.__name__.endswith(("matmul", "attention"))

@@ -32,7 +32,7 @@ def test_an_error_of_one_percent_in_any_result_fails(case):
         if jnp.issubdtype(y.dtype, jnp.integer):
             assert error(y.at[-1].add(1), y) > 1
         elif y.dtype.itemsize > 1:  # FP8 cannot show 1%, but its scales do.
-            assert error((np.float32(y) * 1.01).astype(y.dtype), y) > 1
+            assert case.error((np.float32(y) * 1.01).astype(y.dtype), y) > 1
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn])

@@ -16,6 +16,17 @@ PROMPTS = (
 VOCABULARY_STRIDE = 37  # The recording keeps every 37th logit of every position.
 CHAT_MESSAGE = "Why is the sky blue?"
 
+ENCODER = "answerdotai/ModernBERT-base"
+ENCODER_RECORDING = RECORDING.with_name("modernbert.npz")
+ENCODER_TEXTS = (
+    "",
+    " ".join(PROMPTS * 4),
+    PROMPTS[0],
+    " ".join(PROMPTS[::-1] * 2),
+    "Paris is [MASK].",
+)
+CHANNEL_STRIDE = 16
+
 _ORIGINAL = {"original_max_position_embeddings": 4096}
 ROPE_SCALINGS = {
     "linear": {"rope_type": "linear", "factor": 4.0},
@@ -103,5 +114,19 @@ def record():
     np.savez_compressed(RECORDING, **arrays)
 
 
+def record_encoder():
+    """Each text alone, so with no padding or packing."""
+    import torch
+    from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+    model = AutoModelForMaskedLM.from_pretrained(ENCODER, dtype=torch.float32)
+    texts = [AutoTokenizer.from_pretrained(ENCODER)(t, return_tensors="pt") for t in ENCODER_TEXTS]
+    with torch.no_grad():
+        hidden = torch.cat([model.model(**text).last_hidden_state[0] for text in texts])
+        logits = model(**texts[-1]).logits[0, :, ::VOCABULARY_STRIDE]
+    np.savez_compressed(ENCODER_RECORDING, hidden=hidden[:, ::CHANNEL_STRIDE], logits=logits)
+
+
 if __name__ == "__main__":
     record()
+    record_encoder()

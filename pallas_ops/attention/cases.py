@@ -2,21 +2,8 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
 from pallas_ops.attention.api import paged_attention, varlen_attention
-from pallas_ops.check.case import BF16, E4M3, F16, F32, Case, Random, integers, normal
-
-
-def offsets(sequences: int, tokens: int) -> Random:
-    """Random lengths, which may be 0, and padding after them unless there is just one row."""
-    real = tokens - tokens // 5
-
-    def sample(rng: np.random.Generator, size: int) -> np.ndarray:
-        return np.array([0, *np.sort(rng.integers(0, real + 1, size - 2)), real])
-
-    return Random((sequences + 1,), jnp.int32, sample)
+from pallas_ops.check.case import BF16, E4M3, F16, F32, Case, integers, normal, offsets
 
 
 def packed(

@@ -25,7 +25,6 @@ _KEYS = 64
 _RING_BYTES = 64 * 1024  # For keys and values together. With more on its way, memory gets slower.
 _FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
 _MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
-KNOBS = {}
 
 
 def refuses(q: Array, k_cache: Array, v_cache: Array, *others: Any, **_: Any) -> str | None:
@@ -54,7 +53,7 @@ def paged_attention(
     group, sequences = heads // key_heads, lengths.size
     row_tiles, capacity = pl.cdiv(queries * group, ROWS), page_table.shape[-1] * page_size
     most_seen = capacity if window is None else min(capacity, window + queries)
-    parts = KNOBS.get("parts") or _parts(sequences * key_heads * row_tiles, most_seen)
+    parts = _parts(sequences * key_heads * row_tiles, most_seen)
     rows = sequences * queries * heads
 
     def kernel(
@@ -96,7 +95,7 @@ def paged_attention(
             later = source.rows(key + count * _KEYS)  # Now, since the table may be far away.
             stop = length - queries + query + 1 - key
             seen = None if window is None else stop - 1 - window, stop
-            state = _step(*shared, step, loaded, scale, seen, length - key, *state)
+            state = _step(shared, step, loaded, scale, seen, length - key, *state)
             plgpu.commit_smem()  # Every warp is done with the slots.
             pl.when(step + count < steps)(partial(fetch, step + count, later))
             return state
@@ -141,7 +140,7 @@ def _parts(blocks: int, keys: int) -> int:
 def _combined(outs: Array, lse: Array) -> Array:
     """Part by part, since XLA makes one launch of that and four of the reductions."""
     lse = jnp.broadcast_to(lse, outs.shape)
-    peak = reduce(jnp.maximum, lse, jnp.finfo(jnp.float32).min)
+    peak = reduce(jnp.maximum, lse, jnp.asarray(jnp.finfo(jnp.float32).min))
     weights = [jnp.exp(part - peak) for part in lse]
     return sum(map(jnp.multiply, outs, weights)) / jnp.maximum(sum(weights), 1)
 
@@ -178,7 +177,7 @@ class _Stream(NamedTuple):
     @classmethod
     def types(cls, dtype: Any, page_size: int, *caches: Array) -> list["_Stream"]:
         step_bytes = sum(_KEYS * x.shape[-1] * x.dtype.itemsize for x in caches)
-        count = KNOBS.get("count") or min(max(_RING_BYTES // step_bytes, 2), 4)
+        count = min(max(_RING_BYTES // step_bytes, 2), 4)
 
         def blocks(shape: tuple[int, ...], dtype: Any) -> Any:
             return plgpu.SMEM(shape, dtype, transforms=hopper.swizzled(RUN, dtype))
@@ -213,8 +212,7 @@ class _Stream(NamedTuple):
 
 
 def _step(
-    k: _Stream,
-    v: _Stream,
+    streams: Sequence[_Stream],
     step: Array,
     queries: Any,
     scale: float,
@@ -224,6 +222,7 @@ def _step(
     values: Array,
 ) -> tuple[Softmax, Array]:
     """The keys that each query has `seen`, and the `length`, count from the step's first key."""
+    k, v = streams
 
     def times(a: Array, b: Any, total: Sum) -> Array:
         total.add(a, b)

@@ -29,8 +29,6 @@ from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.references.attention import Window
 from pallas_ops.runtime import gpu
 
-KNOBS = {}
-
 
 class _Shape(NamedTuple):
     """A block's workers, the keys in a step, and how many slots it has for q and for k and v."""
@@ -43,8 +41,6 @@ class _Shape(NamedTuple):
     @classmethod
     def for_chunks(cls, chunks: int) -> Self:
         """Narrow heads leave the tensor cores little to do, and need more warps to hide latency."""
-        if KNOBS.get("shape"):
-            return cls(*KNOBS["shape"])
         return {1: cls(3, 64, 2, 8), 2: cls(2, 128, 2, 2)}.get(chunks, cls(2, 64, 1, 2))
 
     @property
@@ -85,7 +81,7 @@ def varlen_attention(
     tiles = tiles_of(cu_seqlens.reshape(math.prod(batch), -1), tokens, shape.queries)
     items = len(tiles) * heads
     blocks = min(items, 2 if gpu.is_simulated.value else gpu.multiprocessors())
-    if window[0] is None and cu_seqlens.size > 2 and items > blocks and not KNOBS.get("unsorted"):
+    if window[0] is None and cu_seqlens.size > 2 and items > blocks:
         tiles = longest_first(tiles, causal=window[1] is not None)
     plan = _Plan(shape, heads, heads // k.shape[-2], window, scale, items, blocks)
     table = preparing.padded_table(rope_cache, tokens) if rope_cache is not None else None

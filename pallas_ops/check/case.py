@@ -44,6 +44,16 @@ def distinct(*shape: int, low: int = 0, high: int) -> Random:
     return Random(shape, jnp.int32, lambda rng, size: low + rng.permutation(high - low)[:size])
 
 
+def offsets(sequences: int, tokens: int) -> Random:
+    """`cu_seqlens` for random lengths, which may be 0. A fifth of the rows is padding."""
+    real = tokens - tokens // 5
+
+    def sample(rng: np.random.Generator, size: int) -> np.ndarray:
+        return np.array([0, *np.sort(rng.integers(0, real + 1, size - 2)), real])
+
+    return Random((sequences + 1,), jnp.int32, sample)
+
+
 def most_of(rows: int) -> Random:
     """A `num_rows` that leaves some padding."""
     return Random((), jnp.int32, lambda rng, size: np.array(rows * 2 // 3))

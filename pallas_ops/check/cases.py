@@ -5,13 +5,8 @@ from pallas_ops.attention import cases as attention
 from pallas_ops.norm import cases as norm
 from pallas_ops.quant import cases as quant
 from pallas_ops.rope import cases as rope
+from pallas_ops.rows import cases as rows
 from pallas_ops.sampling import cases as sampling
 
-CASES = (
-    *norm.CASES,
-    *rope.CASES,
-    *activation.CASES,
-    *quant.CASES,
-    *sampling.CASES,
-    *attention.CASES,
-)
+_FAMILIES = norm, rope, activation, rows, quant, sampling, attention
+CASES = tuple(case for family in _FAMILIES for case in family.CASES)

@@ -47,7 +47,7 @@ def error_of_averages(got: Any, want: Any) -> float:
     off, size = (np.linalg.norm(np.nan_to_num(x), axis=-1) for x in (out - want_out, want_out))
     tiny = np.finfo(np.float32).tiny
     by_row = off / (0.01 * np.maximum(size, size.mean()) + tiny)
-    return float(max(by_row.max(), np.linalg.norm(off) / (0.004 * np.linalg.norm(size) + tiny)))
+    return float(by_row.max(initial=np.linalg.norm(off) / (0.004 * np.linalg.norm(size) + tiny)))
 
 
 def _array_error(got: np.ndarray, want: np.ndarray) -> float:

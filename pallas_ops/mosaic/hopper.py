@@ -137,7 +137,8 @@ def with_sum[T](start: Array | tuple[int, int], body: Callable[[Sum], T]) -> T:
             ref[...] = start
         return body(Sum(ref))
 
-    return pl.run_scoped(run, plgpu.ACC(start if isinstance(start, tuple) else start.shape))
+    rows, columns = start if isinstance(start, tuple) else start.shape
+    return pl.run_scoped(run, plgpu.ACC((rows, columns)))
 
 
 def filled(shape: tuple[int, ...], value: float) -> Array:

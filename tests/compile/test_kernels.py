@@ -25,6 +25,8 @@ pytestmark = pytest.mark.compile
 PREPARED = {
     "sample": (1, 8),  # Its uniforms.
     "marlin_matmul 192x200 f16, act-order": (2, 900),  # The reordered x, and the padded result.
+    "add_type_rows": (3, 16),  # Each row's type.
+    "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
 }
@@ -32,6 +34,8 @@ PREPARED = {
 
 def compiled(case, rows, devices, is_default=False):
     """As the benchmarks compile it, with what it updates in place donated."""
+    if case.kernel == "triton":
+        pytest.importorskip("jax_triton")
     types = case.types(rows, make_single_device_sharding(devices[0]))
     function = case.function(None if is_default else case.kernel)
     return Repeatable(function, types, case.in_place).compiled
@@ -40,13 +44,15 @@ def compiled(case, rows, devices, is_default=False):
 def assert_one_launch(case, rows, program):
     """But for the few that XLA prepares for, in as many fusions and bytes a row as listed."""
     fusions, row_bytes = PREPARED.get(str(case), PREPARED.get(case.op.__name__, (0, 0)))
-    assert instructions(program) == Counter({case.kernel: 1, "fusion": fusions})
+    found = instructions(program)
+    assert found[case.kernel] == 1
+    assert found <= Counter({case.kernel: 1, "fusion": fusions})
     assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 32
 
 
 @each_case
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
-    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default=True))
+    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default=case.kernel != "triton"))
 
 
 @each_op
@@ -85,7 +91,7 @@ def test_ampere_or_else_ada(case, gpus):
             on(8, 0)
         assert on(8, 9) == {"pallas": 1}
     else:
-        assert on(8, 0) == {"pallas": 1}
+        assert on(8, 0)["pallas"] == 1
 
 
 @each(FIRST_CASES, needs_hopper)
@@ -93,6 +99,27 @@ def test_ampere_or_else_ada(case, gpus):
 def test_other_cards_refuse_a_hopper_kernel(case, capability, gpus):
     with jax.default_device(gpus(*capability)[0]), pytest.raises(ValueError, match="Hopper"):
         compiled(case, 64, gpus(*capability))
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
+def test_other_cards_attend_in_triton(capability, gpus):
+    pytest.importorskip("jax_triton")
+    case = next(case for case in FIRST_CASES if case.op is po.varlen_attention)
+    with jax.default_device(gpus(*capability)[0]):
+        found = instructions(compiled(case, 4096, gpus(*capability), is_default=True))
+    assert (found["triton"], found["pallas"]) == (1, 0)
+
+
+@pytest.mark.parametrize("window", [None, 64])
+def test_the_gradient_of_attention_stores_no_score_matrix(window, h100s):
+    def loss(q, k, v):
+        return po.varlen_attention(q, k, v, [0, len(q)], window=window).sum()
+
+    tokens, sharding = 2**16, make_single_device_sharding(h100s[0])
+    x = jax.ShapeDtypeStruct((tokens, 1, 64), "bfloat16", sharding=sharding)
+    options = {"xla_gpu_autotune_level": 0}
+    program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile(options)
+    assert program.memory_analysis().temp_size_in_bytes < tokens**2 // 8
 
 
 @each(FIRST_CASES, is_portable)

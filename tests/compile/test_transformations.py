@@ -9,7 +9,17 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
 from pallas_ops.check.cases import CASES
-from tests.support import SHARED, TARGETS, collectives, each_op, instructions, row_count
+from tests.support import (
+    FIRST_CASES,
+    SHARED,
+    TARGETS,
+    collectives,
+    each,
+    each_op,
+    has_independent_rows,
+    instructions,
+    row_count,
+)
 
 pytestmark = pytest.mark.compile
 
@@ -48,7 +58,7 @@ def test_nested_vmap_is_one_launch(case, h100s):
     assert "while" not in instructions(program)
 
 
-@each_op
+@each(FIRST_CASES, has_independent_rows)
 def test_sharded_rows_or_heads_stay_local(case, h100s):
     def spec_of(name, t):
         tokens = None if case.op is po.apply_rope_and_cache else "data"
@@ -83,6 +93,15 @@ def test_a_tensor_parallel_activation_stays_local(axis_type, h100s):
     sharding = NamedSharding(mesh_of(h100s, axis_type), P("data", "model"))
     x = jax.ShapeDtypeStruct((64, 4096), jnp.bfloat16, sharding=sharding)
     assert_local_kernel(lambda x: po.silu_and_mul(x, x, implementation="pallas"), x)
+
+
+@each(FIRST_CASES, lambda case: case.op.__name__.endswith("attention"))
+def test_attention_over_sharded_heads_stays_local(case, h100s):
+    def spec_of(name, t):
+        return P(*[None] * (t.ndim - 2), "model") if t.ndim > 2 else P()
+
+    types = sharded(case.types(64), mesh_of(h100s, AxisType.Auto), spec_of)
+    assert_local_kernel(case.function("pallas"), types)
 
 
 @each_mesh

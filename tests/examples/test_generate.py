@@ -20,6 +20,15 @@ def test_prints_the_text_the_rate_and_the_implementations(folder, implementation
     assert implementation in rope_line.split()
 
 
+@pytest.mark.parametrize("speculates", [False, True])
+def test_a_batch_of_prompts_that_stop_at_different_times(folder, draft, speculates, capsys):
+    configure(folder, eos_token_id=WORDS.index("g"))
+    run(folder, "--prompt", "e ", "--prompt", "g g g c ", *["--draft", draft] * speculates)
+    lines = capsys.readouterr().out.split("\n\n")
+    assert lines[:3] == ["a b c d e f", "e f g", "g g g c d e f g"]
+    assert lines[3].startswith("10 new tokens")
+
+
 @pytest.fixture
 def draft(folder, tmp_path_factory):
     """The same model, but that it follows "d" with "a"."""
@@ -124,7 +133,7 @@ def test_a_truncated_file(folder, file):
 
 
 def test_an_empty_prompt(folder):
-    with pytest.raises(SystemExit, match="prompt is empty"):
+    with pytest.raises(SystemExit, match="a prompt is empty"):
         run(folder, "--prompt", "")
 
 

@@ -41,7 +41,8 @@ def quantise(folder, to_tensors, bits=4, group_size=10**6, shuffles=False, skipp
 
 def hidden_states(folder):
     model = checkpoint.load_model(folder, jnp.float32)
-    return jax.jit(llama.forward)(model, jnp.arange(5), 0, llama.empty_cache(model, 5))[0]
+    cache = llama.empty_cache(model, 1, 5)
+    return jax.jit(llama.prefill)(model, jnp.arange(5), jnp.array([0, 5]), cache)[0]
 
 
 def gptq(bits=4, checkpoint_format="gptq"):
@@ -86,9 +87,8 @@ def test_settings_that_contradict_the_tensors(folder):
 @pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
 def test_quantize(folder, name, where, capsys):
     weights = load_file(folder / "model-0.safetensors")
-    wider = {
-        k: np.resize(w, [32 if n == 24 else n for n in w.shape]) for k, w in weights.items()
-    }  # NVFP4 needs a multiple of 16.
+    # NVFP4 needs a multiple of 16.
+    wider = {k: np.resize(w, [32 if n == 24 else n for n in w.shape]) for k, w in weights.items()}
     save_file(wider, folder / "model-0.safetensors")
     run(folder, "--quantize", name, "--implementation", where)
     first, *lines = capsys.readouterr().out.splitlines()

@@ -15,6 +15,7 @@ CONFIG = {
     "hidden_size": 16,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+    "head_dim": 64,
     "num_hidden_layers": 1,
     "max_position_embeddings": 16,
     "rms_norm_eps": 1e-5,
@@ -25,7 +26,8 @@ def write(tmp_path):
     """A model in two shards whose layer adds little, and whose head names the next letter."""
     layer = {"input_layernorm": (16,), "post_attention_layernorm": (16,), "mlp.down_proj": (16, 24)}
     layer |= {f"mlp.{name}_proj": (24, 16) for name in ("gate", "up")}
-    layer |= {f"self_attn.{name}_proj": (8 if name in "kv" else 16, 16) for name in "qkvo"}
+    layer |= {f"self_attn.{name}_proj": (64 if name in "kv" else 128, 16) for name in "qkv"}
+    layer |= {"self_attn.o_proj": (16, 128)}
     embedding = np.eye(8, 16, dtype=np.float32)
     shards = [
         {f"model.layers.0.{name}.weight": random(*shape) / 20 for name, shape in layer.items()},

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, decoding, llama, speculation
+from examples import checkpoint, decoding, hub, llama, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.gpu
@@ -21,17 +21,28 @@ pytestmark = pytest.mark.gpu
 MODEL = os.environ.get("PALLAS_OPS_TEST_MODEL", oracle.MODEL)
 
 
-@pytest.mark.parametrize("implementation", [None, "pallas"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 3e-2)])
+IN_F32 = pytest.mark.filterwarnings("ignore:paged_attention runs on its XLA reference")
+
+
+@pytest.mark.parametrize(
+    ("implementation", "dtype", "tolerance"),
+    [
+        pytest.param(None, jnp.float32, 1e-4, marks=IN_F32),
+        (None, jnp.bfloat16, 3e-2),
+        ("pallas", jnp.bfloat16, 3e-2),
+    ],
+)
 def test_hidden_states_match_transformers(implementation, dtype, tolerance, record_property):
     pytest.importorskip("transformers")
     folder = checkpoint.locate(MODEL)
-    ids = checkpoint.load_tokenizer(folder).encode(oracle.PROMPTS[2]).ids
+    ids = hub.load_tokenizer(folder).encode(oracle.PROMPTS[2]).ids
     want, _ = oracle.run(oracle.load(folder), ids)
 
     def prefill_then_decode(model, tokens):
-        prefix, cache = llama.forward(model, tokens[:-1], 0, llama.empty_cache(model, len(tokens)))
-        return jnp.concatenate([prefix, llama.forward(model, tokens[-1:], len(prefix), cache)[0]])
+        count, cache = len(tokens) - 2, llama.empty_cache(model, 1, len(tokens))
+        prefix, cache = llama.prefill(model, tokens[:count], jnp.array([0, count]), cache)
+        rest, _ = llama.extend(model, tokens[None, count:], jnp.array([count]), cache)
+        return jnp.concatenate([prefix, rest[0]])
 
     arguments = checkpoint.load_model(folder, dtype), jnp.array(ids)
     with po.implementation(implementation), jax.default_matmul_precision("highest"):
@@ -40,21 +51,24 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
     relative_error = np.linalg.norm(got - want) / np.linalg.norm(want)
     record_property("relative_error", float(relative_error))
     assert relative_error < tolerance
-    assert not any(decision.is_fallback for decision in decisions)
+    fallbacks = {decision.op for decision in decisions if decision.is_fallback}
+    assert fallbacks == ({"paged_attention"} if dtype == jnp.float32 else set())
     on_kernels = {decision.op for decision in decisions if decision.implementation == "pallas"}
     assert on_kernels >= {"rms_norm", "add_rms_norm", "apply_rope_and_cache"}
     assert implementation is None or all(d.implementation == "pallas" for d in decisions)
 
 
+@IN_F32
 def test_greedy_speculation_gives_the_model_s_own_tokens(record_property):
     folder = checkpoint.locate(MODEL)
     model = checkpoint.load_model(folder, jnp.float32)
     draft = dataclasses.replace(model, layers=model.layers[:-1])
-    prompt = jnp.array(checkpoint.load_tokenizer(folder).encode(oracle.PROMPTS[0]).ids)
-    prefill = partial(decoding.prefill, model, prompt, 64)
+    ids = [text.ids for text in hub.load_tokenizer(folder).encode_batch(oracle.PROMPTS)]
+    prompts = decoding.Prompts.of(ids)
+    prefill = partial(decoding.prefill, model, prompts, max(map(len, ids)), 64)
     with jax.default_matmul_precision("highest"):
         want = decoding.decode(model, prefill()).tokens
-        state = speculation.start(draft, prompt, prefill())
+        state = speculation.start(draft, prompts, prefill())
         decisions = po.explain(speculation.decode, model, draft, state, drafts=4)
         state = speculation.decode(model, draft, state, drafts=4)
     np.testing.assert_array_equal(state.text.tokens, want)

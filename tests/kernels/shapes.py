@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
+from pallas_ops.attention.cases import packed, paged
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
 from pallas_ops.norm.cases import add, layer, rms
 from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
 from pallas_ops.rope.cases import cached, rope
+from pallas_ops.rows.cases import gathered, typed
 
 rows = st.integers(1, 19)
 _dtypes = st.sampled_from([BF16, F16, F32])
@@ -62,6 +64,17 @@ def _product_case(draw, op, arguments, step, **strategies):
     return Case(op, f"{options}, rows x {more}", lambda n: arguments(n * more, **options))
 
 
+@st.composite
+def _attention_case(draw, op, arguments, more, **strategies):
+    """There are `more` times as many rows."""
+    key_heads = draw(st.integers(1, 3))
+    options = {name: draw(strategy) for name, strategy in strategies.items()} | {
+        "heads": (key_heads * draw(st.integers(1, 3)), key_heads),
+        "dtype": draw(_halves),
+    }
+    return Case(op, str(options), lambda n: arguments(n * more, **options), rounds_weights=True)
+
+
 _halves = st.sampled_from([BF16, F16])
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
@@ -93,6 +106,29 @@ CASES = {
         has_perm=st.booleans(),
     ),
     "nvfp4_matmul": _product_case(quant.nvfp4_matmul, quant.nvfp4_product, step=16),
+    "gather_rows": _case(po.gather_rows, gathered, width=_widths),
+    "add_type_rows": _case(po.add_type_rows, typed, width=_widths),
+    "varlen_attention": _attention_case(
+        po.varlen_attention,
+        packed,
+        more=23,
+        dim=st.sampled_from([32, 64, 80, 128, 192]),
+        sequences=st.integers(1, 9),
+        causal=st.booleans(),
+        window=st.none() | st.tuples(st.integers(-1, 140), st.integers(-1, 140)),
+        rotary=st.sampled_from([0, 32]),
+    ),
+    "paged_attention": _attention_case(
+        po.paged_attention,
+        paged,
+        more=1,
+        dim=st.sampled_from([64, 128, 192]),
+        queries=st.integers(1, 8),
+        page_size=st.sampled_from([8, 16, 32, 64, 128]),
+        pages=st.integers(1, 9),
+        stored=st.sampled_from([None, None, E5M2]),
+        window=st.none() | st.integers(0, 200),
+    ),
     "apply_rope": _rope_case(po.apply_rope, rope),
     "apply_rope_and_cache": _rope_case(
         po.apply_rope_and_cache,

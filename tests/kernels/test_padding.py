@@ -12,18 +12,22 @@ from tests.support import (
     assert_agree,
     assert_same_bits,
     each,
-    each_op,
     random,
     row_count,
 )
 
 ROWS, REAL = 6, 3
-UPDATED = {po.bias_act: ["x"], po.apply_rope: ["q", "k"], po.apply_rope_and_cache: ["q", "k"]}
+UPDATED = {
+    po.bias_act: ["x"],
+    po.add_type_rows: ["x"],
+    po.apply_rope: ["q", "k"],
+    po.apply_rope_and_cache: ["q", "k"],
+}
 
 
 def poisoned(inputs):
     inputs = {name: x.copy() for name, x in inputs.items()}
-    for name in inputs.keys() - SHARED - {"k_cache", "v_cache"}:
+    for name in inputs.keys() - SHARED - {"k_cache", "v_cache", "types", "cu_seqlens"}:
         inputs[name][REAL:] = -1 if inputs[name].dtype == np.int32 else np.nan
     return inputs
 
@@ -67,7 +71,7 @@ def test_counts_over_several_row_axes(num_rows, real, implementation):
     assert_agree(got, (want[0], want[1].mT))
 
 
-@each_op
+@each(FIRST_CASES, lambda case: case.op is not po.decision_features)
 def test_no_rows(case, implementation):
     inputs = case.draw(0)
     results = jax.tree.leaves(case.function(implementation)(inputs))

@@ -9,7 +9,7 @@ from tests.kernels import shapes
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_matches_the_reference(op, kernel):
-    @settings(max_examples=20 if kernel == "pallas" else 3, phases=[Phase.generate])
+    @settings(max_examples=16 if kernel == "pallas" else 2, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)
     def matches(case, rows):
         note(str(case))

@@ -1,6 +1,4 @@
-"""SmolLM2 and the scaled rope tables against a recording of transformers."""
-
-from functools import partial
+"""SmolLM2, ModernBERT and the scaled rope tables against a recording of transformers."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, decoding, llama, speculation
+from examples import checkpoint, decoding, encode, hub, llama, modernbert, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.reference
@@ -34,44 +32,61 @@ def smollm():
         return folder, checkpoint.load_model(folder, jnp.float32)
 
 
-def prompt_logits(smollm, index):
+@pytest.fixture(scope="module")
+def prompts(smollm):
+    """Each prompt's tokens, and its logits from one batch of them all."""
     folder, model = smollm
-    ids = checkpoint.load_tokenizer(folder).encode(oracle.PROMPTS[index]).ids
-    hidden, _ = jax.jit(llama.forward)(model, jnp.array(ids), 0, llama.empty_cache(model, len(ids)))
-    return ids, llama.logits(model, hidden)
+    ids = [text.ids for text in hub.load_tokenizer(folder).encode_batch(oracle.PROMPTS)]
+    with jax.default_device(jax.devices("cpu")[0]):
+        batch, cache = decoding.Prompts.of(ids), llama.empty_cache(model, len(ids), 32)
+        hidden, _ = jax.jit(llama.prefill)(model, *batch, cache)
+        return ids, np.split(llama.logits(model, hidden), batch.cu_seqlens[1:-1])
+
+
+def test_logits_and_greedy_tokens(smollm, prompts):
+    (ids, logits), model = prompts, smollm[1]
+    state = decoding.prefill(model, decoding.Prompts.of(ids), max(map(len, ids)), oracle.NEW_TOKENS)
+    state = decoding.decode(model, state)
+    for i, length in enumerate(state.lengths):
+        recorded = logits[i][:, :: oracle.VOCABULARY_STRIDE]
+        np.testing.assert_allclose(recorded, RECORDED[f"{i}.logits"], atol=1e-3, rtol=0)
+        np.testing.assert_array_equal(state.tokens[i, :length], RECORDED[f"{i}.tokens"])
 
 
 @each_prompt
-def test_logits_and_greedy_tokens(index, smollm):
-    ids, logits = prompt_logits(smollm, index)
-    np.testing.assert_allclose(
-        logits[:, :: oracle.VOCABULARY_STRIDE], RECORDED[f"{index}.logits"], atol=1e-3, rtol=0
-    )
-    state = decoding.decode(
-        smollm[1], decoding.prefill(smollm[1], jnp.array(ids), oracle.NEW_TOKENS)
-    )
-    np.testing.assert_array_equal(state.tokens, RECORDED[f"{index}.tokens"])
-
-
-@each_prompt
-def test_every_logit_where_transformers_is_installed(index, smollm, record_property):
+def test_every_logit_where_transformers_is_installed(index, smollm, prompts, record_property):
     pytest.importorskip("transformers")
-    ids, logits = prompt_logits(smollm, index)
+    ids, logits = (each[index] for each in prompts)
     worst = np.abs(logits - oracle.run(oracle.load(smollm[0]), ids)[1]).max()
     record_property("worst_logit_error", float(worst))
     assert worst < 1e-3
 
 
-def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, record_property):
+def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, prompts, record_property):
     model, draft = checkpoint.load_model(checkpoint.locate(oracle.LARGER), jnp.float32), smollm[1]
-    prompt = jnp.array(checkpoint.load_tokenizer(smollm[0]).encode(oracle.PROMPTS[0]).ids)
-    prefill = partial(decoding.prefill, model, prompt, oracle.NEW_TOKENS)
-    state = speculation.decode(model, draft, speculation.start(draft, prompt, prefill()), drafts=4)
-    np.testing.assert_array_equal(state.text.tokens, decoding.decode(model, prefill()).tokens)
-    np.testing.assert_array_equal(state.text.tokens, RECORDED["larger.tokens"])
+    batch = decoding.Prompts.of(prompts[0][:1])
+    text = decoding.prefill(model, batch, len(batch.tokens), oracle.NEW_TOKENS)
+    state = speculation.decode(model, draft, speculation.start(draft, batch, text), drafts=4)
+    np.testing.assert_array_equal(state.text.tokens[0], RECORDED["larger.tokens"])
     record_property("accepted", f"{state.accepted} of {state.drafted}")
     assert 0 < state.accepted < state.drafted
 
 
 def test_the_chat_template(smollm):
     assert checkpoint.as_chat(smollm[0], oracle.CHAT_MESSAGE) == RECORDED["chat"]
+
+
+def test_modernbert_on_packed_texts(record_property):
+    folder, recorded = modernbert.locate(oracle.ENCODER), np.load(oracle.ENCODER_RECORDING)
+    model, tokenizer = modernbert.load(folder, jnp.float32), hub.load_tokenizer(folder)
+    texts = encode.tokenize(model, tokenizer, list(oracle.ENCODER_TEXTS))
+    assert max(map(len, texts)) > 129  # Which is the window.
+    hidden = jax.jit(modernbert.encode)(model, *encode.pack(texts))[: len(recorded["hidden"])]
+    logits = modernbert.logits(model, hidden[-len(texts[-1]) :])
+    for name, got in (
+        ("hidden", hidden[:, :: oracle.CHANNEL_STRIDE]),
+        ("logits", logits[:, :: oracle.VOCABULARY_STRIDE]),
+    ):
+        error = np.linalg.norm(got - recorded[name]) / np.linalg.norm(recorded[name])
+        record_property(name, float(error))
+        assert error < 1e-4

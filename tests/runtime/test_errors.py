@@ -41,7 +41,31 @@ def cached(**changes):
     return po.apply_rope_and_cache(**CACHED | changes)
 
 
+def packed(**changes):
+    return po.varlen_attention(**{"q": Q, "k": Q, "v": Q, "cu_seqlens": AT} | changes)
+
+
+def paged(**changes):
+    arrays = {"q": Q[None], "k_cache": Q[None], "v_cache": Q[None], "page_table": [[0]]}
+    return po.paged_attention(**arrays | {"lengths": [4]} | changes)
+
+
 BAD_VALUES = {
+    "varlen_attention: k must have the leading axes and the tokens": lambda: packed(k=Q[:2]),
+    "varlen_attention: k must have a number of heads that divides": lambda: packed(q=Q[:, :1]),
+    "varlen_attention: k must have the head size of q, 8": lambda: packed(k=Q[..., :4]),
+    "varlen_attention: v must have the shape of k": lambda: packed(v=Q[:, :1]),
+    "varlen_attention: cu_seqlens must have one axis of offsets": lambda: packed(cu_seqlens=IDS),
+    "varlen_attention: window must be a number or a pair": lambda: packed(window=(1, 2, 3)),
+    "varlen_attention: scale must be at least": lambda: packed(scale=0),
+    "varlen_attention: rope_cache must .* at most 8": lambda: packed(rope_cache=X),
+    "paged_attention: k_cache must have at least 4 axes": lambda: paged(k_cache=Q),
+    "paged_attention: page_table must have a row of pages": lambda: paged(page_table=IDS),
+    r"paged_attention: lengths must have shape \(1,\)": lambda: paged(lengths=AT),
+    "gather_rows: table must be a matrix": lambda: po.gather_rows(W, AT),
+    "add_type_rows: table must have the width of x": lambda: po.add_type_rows(X, TABLE, AT[:3], AT),
+    r"add_type_rows: types must have shape \(3,\)": lambda: po.add_type_rows(X, X, AT, AT),
+    "decision_features: cu_markers must have shape": lambda: po.decision_features(X, W, AT, AT[1:]),
     r"rms_norm: weight must have shape \(256,\), got \(128,\)": lambda: po.rms_norm(X, W[:128]),
     "rms_norm: x must have at least 1 axes": lambda: po.rms_norm(1.0, W),
     "rms_norm: eps must be at least 0, got -1": lambda: po.rms_norm(X, W, eps=-1),

@@ -17,7 +17,16 @@ from jax.sharding import PartitionSpec as P
 import pallas_ops as po
 from pallas_ops.ffi import Library
 from pallas_ops.runtime import choice, padding, primitive
-from tests.support import SHARED, assert_agree, collectives, each_op, random, row_count
+from tests.support import (
+    FIRST_CASES,
+    SHARED,
+    assert_agree,
+    collectives,
+    each,
+    has_independent_rows,
+    random,
+    row_count,
+)
 
 _STANDS_IN = jax.make_user_context(None)  # Keeps these programs apart in the caches of `jit`.
 
@@ -57,7 +66,7 @@ def put(x, mesh, *spec):
     return jax.device_put(x, NamedSharding(mesh, P(*spec)))
 
 
-@each_op
+@each(FIRST_CASES, has_independent_rows)
 @pytest.mark.parametrize(
     ("split", "mesh", "shard_shapes"),
     [
@@ -87,6 +96,20 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
     if split == "rows" and case.op is not po.apply_rope_and_cache:
         assert not collectives(program)
         assert shard_shapes is None or shard_shapes[-1][0] == 8
+
+
+@each(FIRST_CASES, lambda case: not has_independent_rows(case))
+@pytest.mark.parametrize("shard_shapes", [True], indirect=True)
+def test_packed_and_paged_ops_with_tokens_and_heads_split(case, mesh, shard_shapes):
+    inputs = case.draw(32)
+    specs = {
+        name: [None, None, "model"] if x.ndim == 4 else ["data", "model"] if x.ndim > 1 else []
+        for name, x in inputs.items()
+    } | {"table": [], "page_table": ["data"]}
+    placed = {name: put(x, mesh, *specs[name]) for name, x in inputs.items()}
+    assert_agree(jax.jit(case.function(None))(placed), case.function("xla")(inputs))
+    if case.op is po.paged_attention:
+        assert shard_shapes[-1] == (16, 1, 2, 64)
 
 
 @pytest.mark.parametrize("num_rows", [0, 5, 14, 24, [6, 0, 4, 2]])

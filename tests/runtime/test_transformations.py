@@ -49,7 +49,7 @@ def assert_vmap_equals_a_loop(case, mapped, implementation):
     in_axes = {name: axis if name in chosen else None for name in names}
     inputs = draws[0] | {name: np.stack([draw[name] for draw in draws], axis) for name in chosen}
     got = jax.jit(jax.vmap(case.function(implementation), in_axes=(in_axes,)))(inputs)
-    assert_agree(got, looped(case.function("xla"), inputs, in_axes, 2))
+    assert case.error(got, looped(case.function("xla"), inputs, in_axes, 2)) <= 1
 
 
 @pytest.mark.parametrize("in_axes", [(0, None, 0), (0, None, None), (None, None, 0), (None, 0, 0)])
@@ -95,6 +95,12 @@ FLOAT_OPS = {
         lambda q, k, table: po.apply_rope(q, k, [0, 2, 2], table),
         [(3, 2, 8), (3, 1, 8), (3, 4)],
     ),
+    "gather_rows": (lambda table: po.gather_rows(table, [2, -1, 2]), [(3, 8)]),
+    "add_type_rows": (lambda x, table: po.add_type_rows(x, table, [1], [0, 2]), [(3, 8), (2, 8)]),
+    "decision_features": (
+        lambda hidden, logits: po.decision_features(hidden, logits, [0, 2, 2], [0, 3, 3]),
+        [(3, 8), (4,)],
+    ),
     "apply_rope_and_cache": (_rope_and_cache, [(3, 2, 8), (3, 2, 8), (3, 8)]),
 }
 
@@ -136,7 +142,7 @@ def test_scan_over_stacked_layers(case):
     layers = [case.draw(2, seed) for seed in range(3)]
     stacked = jax.tree.map(lambda *xs: np.stack(xs), *layers)
     want = jax.tree.map(lambda *ys: np.stack(ys), *map(case.function("xla"), layers))
-    assert_agree(jax.lax.map(case.function(case.kernel), stacked), want)
+    assert case.error(jax.lax.map(case.function(case.kernel), stacked), want) <= 1
 
 
 def test_a_loop_that_updates_slices_of_one_buffer(implementation):
@@ -170,4 +176,4 @@ def test_x64_mode_changes_nothing(case, implementation):
     inputs = case.draw(2) | row_count(case, 1)
     with jax.enable_x64(True):
         got = case.function(implementation)(inputs)
-    assert_agree(got, case.function("xla")(inputs))
+    assert case.error(got, case.function("xla")(inputs)) <= 1

@@ -162,7 +162,7 @@ class _Block:
     def fetch(self, x_ref: Any, weight_refs: Sequence[Any]) -> None:
         """The copies fill what lies outside an array with zeros, which is all the padding."""
         tiling, ring = self.tiling, self.shared.ring
-        (x_stages, *_), weight_stages = ring.slots
+        x_stages, weight_stages = ring.slots[0][0], ring.slots[1]
 
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
@@ -179,7 +179,7 @@ class _Block:
     def multiply(self, worker: Array) -> list[Array]:
         """The worker's sums for each of its strips, `[STRIP, tokens]`."""
         tiling, ring = self.tiling, self.shared.ring
-        (*_, x_stages), weight_stages = ring.slots
+        x_stages, weight_stages = ring.slots[0][-1], ring.slots[1]
         depth, side = split_index(worker, tiling.across)
         chunks = tiling.rows // STRIP
 

@@ -1,0 +1,84 @@
+"""Reading the files of a Hugging Face checkpoint."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from jax import Array
+from jax.typing import DTypeLike
+from safetensors import SafetensorError
+from safetensors.flax import load_file
+from tokenizers import Tokenizer
+
+_WEIGHTS = "*model*.safetensors"  # AutoGPTQ writes gptq_model-4bit-128g.safetensors.
+
+
+class CheckpointError(ValueError):
+    """A checkpoint that cannot be found, read or run."""
+
+
+def locate(name: str, check_config: Callable[[Path], object]) -> Path:
+    """The folder `name`, or a download of the model of that name if its config passes."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        check_config(Path(snapshot_download(name, allow_patterns=["*config.json"])))
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", _WEIGHTS]))
+    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
+        raise CheckpointError(
+            f"{name!r} is not a folder, and downloading it failed: {error}"
+        ) from error
+
+
+def read_config(folder: Path, model_type: str, supported: dict[str, Any]) -> dict[str, Any]:
+    """`supported` has the only value of each setting that the model implements."""
+    settings = read_json(folder / "config.json")
+    if settings.get("model_type") != model_type:
+        raise CheckpointError(
+            f"unsupported architecture {settings.get('model_type')!r}: "
+            f"this example runs models whose config.json has model_type {model_type!r}"
+        )
+    for key, value in supported.items():
+        if settings.get(key, value) != value:
+            raise CheckpointError(f"unsupported {key} {settings[key]!r}: it must be {value!r}")
+    return settings
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
+    tokenizer.no_truncation()  # Both are often left set from training.
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Array]:
+    files = sorted(folder.glob(_WEIGHTS))
+    if not files:
+        raise CheckpointError(f"{folder} has no {_WEIGHTS}")
+    weights: dict[str, Array] = {}
+    for file in files:
+        try:
+            for name, x in load_file(file).items():
+                if name in weights:
+                    raise CheckpointError(f"{name} is in {file} and in another file beside it")
+                weights[name] = x.astype(dtype) if name.endswith(".weight") else x
+        except SafetensorError as error:
+            raise CheckpointError(f"cannot read {file}: {error}") from error
+    return weights
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"cannot read {file}: {error}") from error
+
+
+def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
+    try:
+        return {} if optional and not file.exists() else json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{file} is not valid JSON: {error}") from error

@@ -1,0 +1,157 @@
+"""ModernBERT on pallas-ops, over texts that are packed end to end."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+import pallas_ops as po
+from examples import hub
+
+_SUPPORTED = {
+    "hidden_activation": "gelu",
+    "classifier_activation": "gelu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "norm_bias": False,
+    "classifier_bias": False,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """`windows` has each layer's, or None for a global one."""
+
+    head_dim: int
+    eps: float
+    windows: tuple[int | None, ...]
+    max_positions: int
+
+
+class Layer(NamedTuple):
+    """Matrices are `[out, in]`. The first layer has no norm before its attention."""
+
+    attention_norm: Array | None
+    qkv: list[Array]
+    attention_out: Array
+    mlp_norm: Array
+    gate_up: Array
+    down: Array
+
+
+class Head(NamedTuple):
+    dense: Array
+    norm: Array
+    decoder: Array
+    bias: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    embedding: Array
+    embedding_norm: Array
+    layers: list[Layer]
+    final_norm: Array
+    head: Head | None
+    global_rope: Array
+    local_rope: Array
+    config: Config = field(metadata={"static": True})
+
+
+def encode(model: Model, tokens: Array, cu_seqlens: Array) -> Array:
+    """The final hidden states in f32. The rows past the last sequence are zeros."""
+    config, dtype = model.config, model.embedding.dtype
+    norm = partial(po.layer_norm, eps=config.eps, num_rows=cu_seqlens[-1])
+    # The residual has outliers in the thousands, so it stays in f32.
+    residual = norm(
+        po.gather_rows(model.embedding, tokens), model.embedding_norm, out_dtype="float32"
+    )
+    for layer, window in zip(model.layers, config.windows, strict=True):
+        x = residual.astype(dtype)
+        if layer.attention_norm is not None:
+            x = norm(residual, layer.attention_norm, out_dtype=dtype)
+        q, k, v = ((x @ w.T).reshape(len(x), -1, config.head_dim) for w in layer.qkv)
+        rope = model.global_rope if window is None else model.local_rope
+        heads = po.varlen_attention(q, k, v, cu_seqlens, window=window, rope_cache=rope)
+        residual += heads.reshape(x.shape) @ layer.attention_out.T
+        x = norm(residual, layer.mlp_norm, out_dtype=dtype)
+        residual += po.gelu_and_mul(x @ layer.gate_up.T) @ layer.down.T
+    return norm(residual, model.final_norm)
+
+
+def logits(model: Model, hidden: Array) -> Array:
+    """For masked-language modelling."""
+    if model.head is None:
+        raise hub.CheckpointError("the checkpoint has no masked-language head")
+    dense, norm, decoder, bias = model.head
+    x = po.layer_norm(po.bias_act(hidden @ dense.T, activation="gelu"), norm, eps=model.config.eps)
+    return po.bias_act(x @ decoder.T, bias)
+
+
+def locate(name: str) -> Path:
+    return hub.locate(name, _read_config)
+
+
+def load(folder: Path, dtype: DTypeLike) -> Model:
+    settings = _read_config(folder)
+    weights = {k.removeprefix("model."): w for k, w in hub.read_weights(folder, dtype).items()}
+    try:
+        return _assemble(settings, weights)
+    except KeyError as missing:
+        raise hub.CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    return hub.read_config(folder, "modernbert", _SUPPORTED)
+
+
+def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
+    def layer(index: int) -> Layer:
+        def take(name: str) -> Array:
+            return weights[f"layers.{index}.{name}.weight"]
+
+        return Layer(
+            attention_norm=take("attn_norm") if index else None,
+            qkv=jnp.split(take("attn.Wqkv"), 3),
+            attention_out=take("attn.Wo"),
+            mlp_norm=take("mlp_norm"),
+            gate_up=take("mlp.Wi"),
+            down=take("mlp.Wo"),
+        )
+
+    def rope(kind: str, older_name: str) -> Array:
+        scaling = settings.get("rope_parameters", {}).get(kind)
+        theta = scaling["rope_theta"] if scaling else settings[older_name]
+        return po.rope_cache(config.max_positions, config.head_dim, theta=theta, scaling=scaling)
+
+    kinds = settings.get("layer_types") or [
+        "sliding_attention" if i % settings["global_attn_every_n_layers"] else "full_attention"
+        for i in range(settings["num_hidden_layers"])
+    ]
+    window = settings["local_attention"] // 2
+    config = Config(
+        head_dim=settings["hidden_size"] // settings["num_attention_heads"],
+        eps=settings["norm_eps"],
+        windows=tuple(None if kind == "full_attention" else window for kind in kinds),
+        max_positions=settings["max_position_embeddings"],
+    )
+    embedding, head = weights["embeddings.tok_embeddings.weight"], None
+    if "decoder.bias" in weights:
+        decoder = weights.get("decoder.weight", embedding), weights["decoder.bias"]
+        head = Head(weights["head.dense.weight"], weights["head.norm.weight"], *decoder)
+    return Model(
+        embedding=embedding,
+        embedding_norm=weights["embeddings.norm.weight"],
+        layers=[layer(index) for index in range(len(kinds))],
+        final_norm=weights["final_norm.weight"],
+        head=head,
+        global_rope=rope("full_attention", "global_rope_theta"),
+        local_rope=rope("sliding_attention", "local_rope_theta"),
+        config=config,
+    )

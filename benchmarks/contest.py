@@ -41,12 +41,12 @@ class Workload:
 
     case: Case
     rows: int
-    rivals: Callable[[Inputs], Calls]
+    rivals: Callable[[Inputs], Calls] = lambda inputs: {}
     targets: Mapping[str, float] = field(default_factory=dict)
     bytes_moved: int | None = None
 
 
-def run(workloads: Sequence[Workload], peers: Sequence[str]) -> Results:
+def run(workloads: Sequence[Workload], peers: Sequence[str] = ()) -> Results:
     ceiling = timing.copy_ceiling()
     records = [_measure(workload, ceiling) for workload in workloads]
     return page.conditions(*peers) | {"copy_gb_per_s": ceiling, "calls": records}

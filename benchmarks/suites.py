@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import attention, contest, matmul, page
+from benchmarks import attention, contest, matmul, page, rows
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
@@ -27,6 +27,7 @@ SUITES = {
     "rowwise": Suite(rowwise_workloads.WORKLOADS, rowwise.run, rowwise_report.tables),
     "sampling": Suite(sampling_workloads.WORKLOADS, sampling.run, sampling_report.tables),
     "formats": Suite(formats_workloads.WORKLOADS, formats.run, formats_report.tables),
+    "rows": Suite(rows.WORKLOADS, contest.run, contest.tables),
     "matmul": Suite(matmul.WORKLOADS, partial(contest.run, peers=matmul.PEERS), contest.tables),
     "attention": Suite(
         attention.WORKLOADS, partial(contest.run, peers=attention.PEERS), contest.tables

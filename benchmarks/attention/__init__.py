@@ -15,11 +15,12 @@ from pallas_ops.check.case import E4M3, F32, Case, Inputs, Random, distinct, nor
 
 PEERS = ("tokamax",)
 CUDNN, TOKAMAX, TRITON = "cuDNN", "tokamax", "our Triton"
+CUDNN_WITH_LENGTHS = "cuDNN given lengths"
 
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
 _cudnn = jax.jit(
     partial(jax.nn.dot_product_attention, implementation="cudnn"),
-    static_argnames=("is_causal", "local_window_size"),
+    static_argnames="is_causal",
 )
 
 
@@ -32,23 +33,27 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **option
     sequence = np.repeat(np.arange(len(lengths)), lengths)
     position = np.arange(offsets[-1]) - offsets[sequence]
     window, causal = options.get("window"), options.get("causal", False)
+    is_ragged = len(set(lengths)) > 1
 
-    def padded(inputs: Inputs) -> Rival:
+    def padded(inputs: Inputs, *, skips_padding: bool) -> Rival:
         """cuDNN has no window that looks ahead, so it takes that as a mask."""
-        rows = np.minimum(offsets[:-1, None] + np.arange(max(lengths)), offsets[-1] - 1)
+        at, counts = jnp.arange(max(lengths)), jnp.array(lengths, jnp.int32)
+        rows = jnp.minimum(offsets[:-1, None] + at, offsets[-1] - 1)
         call = partial(_cudnn, *(inputs[name][rows] for name in "qkv"), is_causal=causal)
-        if len(set(lengths)) > 1:
-            counts = jnp.array(lengths, jnp.int32)
+        mask = None if window is None else (jnp.abs(at - at[:, None]) <= window)[None, None]
+        if skips_padding:
             call = partial(call, query_seq_lengths=counts, key_value_seq_lengths=counts)
-        if window is not None:
-            at = jnp.arange(max(lengths))
-            call = partial(call, mask=(jnp.abs(at - at[:, None]) <= window)[None, None])
-        return Rival(call, lambda out: out[sequence, position])
+        elif is_ragged:
+            is_real = (at < counts[:, None, None, None]).repeat(len(at), 2)
+            mask = is_real if mask is None else is_real & mask
+        return Rival(partial(call, mask=mask), lambda out: out[sequence, position])
 
     def rivals(inputs: Inputs) -> Calls:
         if "rope_cache" in inputs or inputs["q"].dtype == F32:
             return {}
-        calls: Calls = {CUDNN: padded(inputs)}
+        calls: Calls = {CUDNN: padded(inputs, skips_padding=False)}
+        if is_ragged:
+            calls[CUDNN_WITH_LENGTHS] = padded(inputs, skips_padding=True)
         if importlib.util.find_spec("jax_triton"):
             calls[TRITON] = partial(jax.jit(case.function("triton")), inputs)
         if importlib.util.find_spec("tokamax"):
@@ -95,7 +100,13 @@ def _paged(
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
 
 WORKLOADS = (
-    _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, CUDNN: 7}),
+    _packed(
+        "mixed, window 64",
+        _MIXED,
+        *_ENCODER,
+        window=64,
+        targets={TOKAMAX: 1, CUDNN: 7, CUDNN_WITH_LENGTHS: 7},
+    ),
     _packed("mixed, window 64, rope", _MIXED, *_ENCODER, window=64, rotary=64),
     _packed("mixed, window 64, f32", _MIXED, *_ENCODER, F32, window=64),
     _packed("mixed", _MIXED, *_ENCODER),

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import Phase, given, note, settings
 from jax.sharding import make_single_device_sharding
 
+import pallas_ops as po
 from benchmarks.timing import Repeatable
 from tests.kernels import shapes
 from tests.support import (

@@ -29,7 +29,7 @@ everywhere = pytest.mark.parametrize(
 @pytest.mark.parametrize("kind", ["global", "local", "global_rope", "local_rope"])
 def test_f32_matches_modernbert(kind, name):
     g = golden("encoder_attention")
-    q, k, v = g["qkv"].reshape(len(g["qkv"]), 3, -1, 64).swapaxes(0, 1)
+    q, k, v = np.float32(g["qkv"]).reshape(len(g["qkv"]), 3, -1, 64).swapaxes(0, 1)
     layer, _, rope = kind.partition("_")
     got = po.varlen_attention(
         q,

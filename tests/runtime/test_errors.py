@@ -163,7 +163,7 @@ BAD_TYPES = {
     ),
     "verify_chain_sampling: fill must be a static integer": lambda: chain(fill=0.5),
     "qweight must be int32 or uint32, got int64": lambda: po.awq_marlin_repack(np.int64(WORDS)),
-    "dequantize_nvfp4: array must be an NVFP4Array": lambda: po.dequantize_nvfp4(X, "float32"),
+    "dequantize_nvfp4: array must be of type NVFP4Array": lambda: po.dequantize_nvfp4(X, "float32"),
     "array.scales must be float8_e4m3fn or uint8, got float32": lambda: fp4(scales=X[:, :16]),
 }
 

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+# XLA otherwise spends most of the gpu tests' time tuning the references' matmuls.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 os.environ.setdefault("PALLAS_OPS_CACHE", str(Path(__file__).parents[1] / "build" / "cuda"))
 
 import jax

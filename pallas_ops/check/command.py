@@ -8,7 +8,7 @@ import pallas_ops as po
 from pallas_ops.check.case import Case
 
 # All are odd, so that the last tile is ragged. The interpreter takes milliseconds a block.
-ROWS = {"pallas": 133, "cuda": 133, "interpret": 5}
+ROWS = {"pallas": 133, "cuda": 133, "triton": 133, "interpret": 5}
 
 
 def kernel_error(case: Case, implementation: str, rows: int) -> float:

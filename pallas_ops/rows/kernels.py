@@ -17,7 +17,7 @@ from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.rows import FEATURES, MOST_MARKERS, SMALLEST_PROBABILITY, type_of_rows
 from pallas_ops.runtime import Padding
 
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE, _WIDEST_TILE = 4, 2048
 
 
 @jax.tree_util.register_dataclass
@@ -48,13 +48,13 @@ def _either(condition: Array, tile: Array, other: Array | int) -> Array:
 
 
 def _across_all_threads(result: Any, table: Array) -> Callable[[int], Tile]:
-    """Every thread is in every row of the tile, so that its rows can come from anywhere."""
+    """In a tile of several rows every thread is in each, so that they can come from anywhere."""
     width, widest = table.shape[1], min(vector_length(table), vector_length(result))
     vector = math.gcd(widest, width, pl.next_power_of_2(width // THREADS + 1) // 2 or 1)
 
     def tile(rows: int) -> Tile:
-        rows = rows if width >= THREADS and not is_small(result) else 1
-        columns = min(width, 2 * THREADS * vector)
+        takes_several = THREADS <= width <= _WIDEST_TILE and not is_small(result)
+        rows, columns = rows if takes_several else 1, min(width, _WIDEST_TILE)
         return Tile.fit(rows, columns, vector=vector, lanes=THREADS, row_sweeps=_ROWS_AT_ONCE)
 
     return tile

@@ -10,6 +10,8 @@ from jax.sharding import make_single_device_sharding
 
 import pallas_ops as po
 from benchmarks.timing import Repeatable
+from pallas_ops.check.case import Case
+from pallas_ops.rows.cases import typed
 from tests.kernels import shapes
 from tests.support import (
     FIRST_CASES,
@@ -72,6 +74,12 @@ def test_any_shape_compiles(op, h100s):
     compiles()
 
 
+@pytest.mark.parametrize("width", [1160, 2056])
+def test_a_look_up_compiles_with_columns_left_over(width, h100s):
+    case = Case(po.add_type_rows, "", lambda n: typed(n, width))
+    assert instructions(compiled(case, 4099, h100s))["pallas"] == 1
+
+
 @each_op
 def test_no_rows_launch_nothing(case, h100s):
     assert case.kernel not in instructions(compiled(case, 0, h100s))
@@ -118,8 +126,7 @@ def test_the_gradient_of_attention_stores_no_score_matrix(window, h100s):
 
     tokens, sharding = 2**16, make_single_device_sharding(h100s[0])
     x = jax.ShapeDtypeStruct((tokens, 1, 64), "bfloat16", sharding=sharding)
-    options = {"xla_gpu_autotune_level": 0}
-    program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile(options)
+    program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
     assert program.memory_analysis().temp_size_in_bytes < tokens**2 // 8
 
 

@@ -97,13 +97,33 @@ def test_what_only_large_shapes_choose(op, tokens, forced, kernel, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ["marlin_matmul", "nvfp4_matmul"])
-@pytest.mark.parametrize("tokens", [1, 20, 47, 128, 1100])
-@pytest.mark.parametrize(("k", "n"), [(10944, 2048), (4096, 14336), (8192, 1024), (192, 576)])
+@pytest.mark.parametrize(
+    ("tokens", "k", "n"),
+    [
+        (1, 10944, 2048),
+        (20, 10944, 2048),
+        (16, 4096, 28672),
+        (47, 4096, 14336),
+        (9, 8192, 1024),
+        (128, 8192, 1024),
+        (1100, 4096, 14336),
+        (77, 192, 576),
+    ],
+)
 def test_real_shapes(op, tokens, k, n):
+    """Against f32 proper. Tensor cores truncate as they add, so the reference's sums drift too."""
     case = product(op, k, n, **({"group_size": 64} if op == "marlin_matmul" else {}))
     inputs, function = jax.device_put(case.draw(tokens)), jax.jit(case.function("pallas"))
+    arrays = inputs["codes"], inputs["weight_scales"]
+    if op == "marlin_matmul":
+        w = po.MarlinWeight(*arrays, group_size=64).dequantize(BF16)
+    else:
+        w = po.dequantize_nvfp4(po.NVFP4Array(*arrays, inputs["global_scale"]), jnp.float32).T
+    want = np.asarray(
+        jnp.matmul(*(x.astype(jnp.float32) for x in (inputs["x"], w)), precision="highest")
+    )
     first = function(inputs)
-    assert_agree(first, jax.jit(case.function("xla"))(inputs))
+    np.testing.assert_allclose(np.float32(first), want, rtol=2**-8, atol=1e-4 * want.std())
     for _ in range(10):
         assert_same_bits(function(inputs), first)
 

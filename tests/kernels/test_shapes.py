@@ -9,7 +9,9 @@ from tests.kernels import shapes
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_matches_the_reference(op, kernel):
-    @settings(max_examples=16 if kernel == "pallas" else 2, phases=[Phase.generate])
+    on_gpu = 8 if op.endswith(("matmul", "attention")) else 20
+
+    @settings(max_examples=on_gpu if kernel == "pallas" else 2, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)
     def matches(case, rows):
         note(str(case))

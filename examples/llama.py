@@ -50,7 +50,7 @@ PAGE_SIZE = 16
 
 
 class KVCache(NamedTuple):
-    """Each layer's keys and values, `[pages, PAGE_SIZE, kv_heads, head_dim]`, and whose they are."""
+    """Each layer's keys and values, `[pages, PAGE_SIZE, kv_heads, head_dim]`, and their table."""
 
     layers: list[tuple[Array, Array]]
     page_table: Array

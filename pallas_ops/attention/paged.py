@@ -54,7 +54,7 @@ def paged_attention(
     row_tiles, capacity = pl.cdiv(queries * group, ROWS), page_table.shape[-1] * page_size
     most_seen = capacity if window is None else min(capacity, window + queries)
     parts = _parts(sequences * key_heads * row_tiles, most_seen)
-    rows = sequences * queries * heads
+    rows, sequences_in_pool = sequences * queries * heads, page_table.shape[-2]
 
     def kernel(
         q_ref: Any,
@@ -75,7 +75,7 @@ def paged_attention(
         first += part * steps * _KEYS
         steps = jnp.clip(ceil_div(length - first, _KEYS), 0, steps)
 
-        pool = lax.div(sequence, page_table_rows) * pages
+        pool = lax.div(sequence, sequences_in_pool) * pages
         source = _Pages(page_table.at[sequence], pool, pages, page_size, length, caches[0].shape[0])
         count = shared[0].slots.shape[0]
 
@@ -107,7 +107,6 @@ def paged_attention(
         if parts > 1:
             indexed.store_rows(results[1], row, softmax.log_sum_exp())
 
-    page_table_rows = page_table.shape[-2]
     types = [jax.ShapeDtypeStruct((parts * rows, value_dim), jnp.float32 if parts > 1 else q.dtype)]
     types += [jax.ShapeDtypeStruct((parts * rows,), jnp.float32)] * (parts > 1)
     out, *lse = plgpu.kernel(

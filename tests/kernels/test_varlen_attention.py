@@ -113,7 +113,8 @@ def test_unaligned_sequences_match_jax_s_own(dim, options, name):
     ("tokens", "sequences", "dim", "options"),
     [
         (9000, 1, 128, {"causal": True}),
-        (9000, 700, 64, {}),
+        (9000, 400, 64, {}),
+        (9000, 2500, 64, {}),
         (9000, 20, 64, {"window": 64, "rotary": 64}),
         (5000, 6, 256, {"causal": True, "window": 1000, "out_dtype": F32}),
     ],
@@ -133,6 +134,16 @@ def test_tiles_cover_each_row_once_whatever_the_offsets(seed):
     tiles = longest_first(tiles_of(jnp.sort(offsets) if seed else offsets, 100, 16), seed % 2)
     rows = [row for t in map(Tile._make, tiles.tolist()) for row in range(t.row, t.stop)[:16]]
     assert sorted(rows) == list(range(200))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_large_calls_get_the_same_tiles_another_way(is_sorted, monkeypatch):
+    offsets = np.random.default_rng(0).integers(-20, 120, (2, 9))
+    offsets = jnp.sort(offsets) if is_sorted else jnp.asarray(offsets)
+    want = longest_first(tiles_of(offsets, 100, 16), causal=True)
+    monkeypatch.setattr("pallas_ops.attention.tiles._FEW_SEQUENCES", 0)
+    monkeypatch.setattr("pallas_ops.attention.tiles._FEW_TILES", 0)
+    np.testing.assert_array_equal(longest_first(tiles_of(offsets, 100, 16), causal=True), want)
 
 
 def test_derivatives_match_finite_differences():

@@ -48,27 +48,33 @@ class Workload:
 
 def run(workloads: Sequence[Workload], peers: Sequence[str] = ()) -> Results:
     ceiling = timing.copy_ceiling()
-    records = [_measure(workload, ceiling) for workload in workloads]
+    records = [_timed(workload, _checked_calls(workload), ceiling) for workload in workloads]
     return page.conditions(*peers) | {"copy_gb_per_s": ceiling, "calls": records}
 
 
-def _measure(workload: Workload, ceiling: int) -> Results:
+def _checked_calls(workload: Workload) -> Calls:
     case, inputs = workload.case, jax.device_put(workload.case.draw(workload.rows))
     calls: Calls = {
         name: partial(jax.jit(case.function(implementation)), inputs)
         for name, implementation in ((OURS, None), (REFERENCE, "xla"))
     }
     calls |= workload.rivals(inputs)
-    want, times = calls[REFERENCE](), dict[str, float]()
+    want = calls[REFERENCE]()
     for name, call in calls.items():
         got = call.as_ours(call()) if isinstance(call, Rival) else jnp.from_dlpack(call())
         if not (error := float(_distance(got, want))) < 0.01:
             raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
+    return calls
+
+
+def _timed(workload: Workload, calls: Calls, ceiling: int) -> Results:
+    times: dict[str, float] = {}
+    for name, call in calls.items():
         rival, us = name.partition(",")[0], round(timing.flushed_kernel_time(call)[0], 2)
         times[rival] = min(us, times.get(rival, us))
     if workload.bytes_moved:
         times[COPY] = round(workload.bytes_moved / ceiling / 1e3, 2)
-    record = {"case": str(case), "us": times, "targets": dict(workload.targets)}
+    record = {"case": str(workload.case), "us": times, "targets": dict(workload.targets)}
     print(record, flush=True)
     return record
 

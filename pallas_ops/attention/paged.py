@@ -17,14 +17,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.attention import preparing
 from pallas_ops.attention.softmax import Softmax, mask_before, mask_from
 from pallas_ops.mosaic import hopper, indexed
-from pallas_ops.mosaic.hopper import MATRIX, ROWS, RUN, Sum, filled, spread, with_sum
+from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, filled, spread, with_sum
 from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.runtime import gpu
 
 _KEYS = 64
 _RING_BYTES = 64 * 1024  # For keys and values together. With more on its way, memory gets slower.
+_MOST_FP8_SLOTS = 3  # With a fourth and the widened copy, two blocks do not fit a multiprocessor.
 _FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
 _MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
+
+_RUNS_OF_8 = plgpu.Layout.TILED(
+    plgpu.Tiling(((16, RUN), (4, RUN), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
 def refuses(q: Array, k_cache: Array, v_cache: Array, *others: Any, **_: Any) -> str | None:
@@ -176,7 +181,8 @@ class _Stream(NamedTuple):
     @classmethod
     def types(cls, dtype: Any, page_size: int, *caches: Array) -> list["_Stream"]:
         step_bytes = sum(_KEYS * x.shape[-1] * x.dtype.itemsize for x in caches)
-        count = min(max(_RING_BYTES // step_bytes, 2), 4)
+        is_widened = any(x.dtype != dtype for x in caches)
+        count = min(max(_RING_BYTES // step_bytes, 2), _MOST_FP8_SLOTS if is_widened else 4)
 
         def blocks(shape: tuple[int, ...], dtype: Any) -> Any:
             return plgpu.SMEM(shape, dtype, transforms=hopper.swizzled(RUN, dtype))
@@ -204,7 +210,7 @@ class _Stream(NamedTuple):
         if self.widened is None:
             return self.slots.at[slot]
         for columns in (pl.ds(i, RUN) for i in range(0, self.slots.shape[2], RUN)):
-            codes = plgpu.load(self.slots.at[slot, :, columns], layout=MATRIX, optimized=False)
+            codes = plgpu.load(self.slots.at[slot, :, columns], layout=_RUNS_OF_8, optimized=False)
             self.widened[:, columns] = codes.astype(jnp.float32).astype(self.widened.dtype)
         plgpu.commit_smem()
         return self.widened

@@ -34,6 +34,8 @@ def main() -> None:
     suite = SUITES[options.suite]
     if options.command == "report":
         file = options.results or page.results_file(options.suite)
+        if not file.is_file():
+            parser.error(f"there are no results in {file}; `run` writes them")
         print(suite.tables(json.loads(file.read_text())))
         return
 

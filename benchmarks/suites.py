@@ -40,7 +40,9 @@ def recorded(suite: str) -> page.Results:
 
 
 def updated_page() -> str:
+    """A suite that has no file of results keeps the section that it has."""
     text = page.PAGE.read_text()
     for name, suite in SUITES.items():
-        text = page.with_section(text, name, suite.tables(recorded(name)))
+        if page.results_file(name).exists():
+            text = page.with_section(text, name, suite.tables(recorded(name)))
     return text

@@ -19,6 +19,8 @@ import pallas_ops as po
 
 jax.config.update("jax_num_cpu_devices", 4)
 HAS_GPU = jax.default_backend() == "gpu"
+if not HAS_GPU:  # Most tests take longer to compile than to run. Only LLVM's passes are left out.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 if HAS_GPU and importlib.util.find_spec("jax_triton"):
     from triton.backends.nvidia import driver

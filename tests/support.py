@@ -27,7 +27,11 @@ TARGETS = {
 
 
 def each(cases, where=lambda case: True):
-    return pytest.mark.parametrize("case", list(filter(where, cases)), ids=str)
+    marked = [
+        pytest.param(case, marks=() if case in FIRST_CASES else pytest.mark.variant)
+        for case in filter(where, cases)
+    ]
+    return pytest.mark.parametrize("case", marked, ids=str)
 
 
 def is_pallas(case):

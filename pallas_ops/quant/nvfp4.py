@@ -21,7 +21,7 @@ from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, Scalar, View, map_row
 from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.nvfp4 import BLOCK, E2M1_MAX, divide
 from pallas_ops.references.quant import E4M3_MAX
-from pallas_ops.runtime import Padding
+from pallas_ops.runtime import Padding, gpu
 
 _PER_WORD = 8
 _PREFETCH_BYTES = 2**22  # About as much as all the blocks on the GPU are reading.
@@ -56,9 +56,12 @@ def _pair_of(tile: Tile) -> Tile:
 
 
 def _reciprocal(x: Array) -> Array:
-    """Correctly rounded, since the step of Newton's method compiles to fused multiply-adds."""
+    """Correctly rounded, since the step of Newton's method compiles to fused multiply-adds.
+
+    On a CPU it may not, and there the division is correctly rounded already.
+    """
     guess = 1 / x
-    return guess + guess * (1 - x * guess)
+    return guess if gpu.is_simulated.value else guess + guess * (1 - x * guess)
 
 
 def _magnitude_code(x: Array) -> Array:

@@ -2,6 +2,16 @@
 
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
 from pallas_ops.attention.api import paged_attention, varlen_attention
+from pallas_ops.moe.api import (
+    ExpertSort,
+    fused_moe,
+    grouped_matmul,
+    grouped_topk,
+    router_gemm,
+    shared_expert_gate,
+    sort_by_expert,
+    topk_softmax,
+)
 from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 from pallas_ops.quant.api import (
     MarlinWeight,
@@ -34,6 +44,7 @@ from pallas_ops.sampling.api import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "ExpertSort",
     "FallbackWarning",
     "MarlinWeight",
     "NVFP4Array",
@@ -50,9 +61,12 @@ __all__ = [
     "dequantize_nvfp4",
     "dual_rms_norm",
     "explain",
+    "fused_moe",
     "gather_rows",
     "gelu_and_mul",
     "gptq_marlin_repack",
+    "grouped_matmul",
+    "grouped_topk",
     "implementation",
     "layer_norm",
     "marlin_matmul",
@@ -63,13 +77,17 @@ __all__ = [
     "quantize_nvfp4",
     "rms_norm",
     "rope_cache",
+    "router_gemm",
     "sample",
     "sampling_probs",
     "scalar_types",
+    "shared_expert_gate",
     "silu_and_mul",
     "silu_and_mul_fp8",
+    "sort_by_expert",
     "swizzle_scales",
     "to_float16",
+    "topk_softmax",
     "unswizzle_scales",
     "varlen_attention",
     "verify_chain_greedy",

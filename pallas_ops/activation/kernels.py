@@ -7,8 +7,7 @@ from collections.abc import Callable
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_ops.activation import functions
-from pallas_ops.mosaic import fp8
+from pallas_ops.mosaic import activations, fp8
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.runtime import Padding
@@ -46,19 +45,19 @@ def _gated_map(
 
 
 def silu_and_mul(x: Array, up: Array | None, *, padding: Padding) -> tuple[Array, ...]:
-    return map_rows("silu_and_mul", padding, _gated_map(functions.silu, x, up, x.dtype))
+    return map_rows("silu_and_mul", padding, _gated_map(activations.silu, x, up, x.dtype))
 
 
 def gelu_and_mul(
     x: Array, up: Array | None, *, approximate: bool, out_dtype: DTypeLike, padding: Padding
 ) -> tuple[Array, ...]:
-    gelu = functions.gelu_tanh if approximate else functions.gelu
+    gelu = activations.gelu_tanh if approximate else activations.gelu
     return map_rows("gelu_and_mul", padding, _gated_map(gelu, x, up, out_dtype))
 
 
 def silu_and_mul_fp8(x: Array, *, transpose_scales: bool, padding: Padding) -> tuple[Array, ...]:
     inputs, width = _halves(x, None)
-    body = functools.partial(_gated, functions.silu)
+    body = functools.partial(_gated, activations.silu)
     job = fp8.quantizing(body, inputs, width=width, transpose_scales=transpose_scales)
     return map_rows("silu_and_mul_fp8", padding, job)
 
@@ -68,7 +67,9 @@ def bias_act(
 ) -> tuple[Array, ...]:
     def body(block: Block, x: Rows, bias: Columns | None) -> Array:
         values = block.load(x)
-        return functions.BY_NAME[activation](values if bias is None else values + block.load(bias))
+        return activations.BY_NAME[activation](
+            values if bias is None else values + block.load(bias)
+        )
 
     job = RowMap(body, [Rows(x), Columns(bias)], [Rows.like(x)], _one_sweep(x, x.shape[-1], 4))
     return map_rows("bias_act", padding, job)

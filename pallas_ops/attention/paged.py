@@ -18,7 +18,7 @@ from pallas_ops.attention import preparing
 from pallas_ops.attention.softmax import Softmax, mask_before, mask_from
 from pallas_ops.mosaic import hopper, indexed
 from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, filled, spread, with_sum
-from pallas_ops.mosaic.launch import ceil_div, split_index
+from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, ceil_div, split_index
 from pallas_ops.runtime import gpu
 
 _KEYS = 64
@@ -124,7 +124,7 @@ def paged_attention(
         grid=(sequences * parts * row_tiles * key_heads,),
         grid_names=("block",),
         kernel_name="paged_attention",
-        compiler_params=hopper.COMPILER_PARAMS,
+        compiler_params=WITH_GIVEN_LAYOUTS,
     )(
         q.reshape(rows, dim),
         [x.reshape(-1, key_heads * x.shape[-1]) for x in (k_cache, v_cache)],

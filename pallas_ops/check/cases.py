@@ -2,11 +2,12 @@
 
 from pallas_ops.activation import cases as activation
 from pallas_ops.attention import cases as attention
+from pallas_ops.moe import cases as moe
 from pallas_ops.norm import cases as norm
 from pallas_ops.quant import cases as quant
 from pallas_ops.rope import cases as rope
 from pallas_ops.rows import cases as rows
 from pallas_ops.sampling import cases as sampling
 
-_FAMILIES = norm, rope, activation, rows, quant, sampling, attention
+_FAMILIES = norm, rope, activation, rows, quant, sampling, attention, moe
 CASES = tuple(case for family in _FAMILIES for case in family.CASES)

@@ -24,9 +24,12 @@ def error(got: Any, want: Any) -> float:
 
 
 def error_but_for_ties(got: Any, want: Any) -> float:
-    """`error` between two arrays, row by row, without the worst row of every 128."""
-    errors = sorted(map(error, np.asarray(got), np.asarray(want)))
-    return errors[-1 - len(errors) // _ROWS_PER_TIE] if got.shape == want.shape else np.inf
+    """`error` row by row, without the worst row of every 128."""
+    got, want = ([np.asarray(x) for x in jax.tree.leaves(tree)] for tree in (got, want))
+    if [x.shape for x in got] != [x.shape for x in want]:
+        return np.inf
+    errors = sorted(map(error, zip(*got, strict=True), zip(*want, strict=True)))
+    return errors[-1 - len(errors) // _ROWS_PER_TIE]
 
 
 def error_of_averages(got: Any, want: Any) -> float:

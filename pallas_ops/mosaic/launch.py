@@ -1,6 +1,7 @@
 """Launching a kernel that streams between global memory and registers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,34 +9,47 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+_PARAMS = plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True)
+
+WITH_GIVEN_LAYOUTS = replace(_PARAMS, lowering_semantics=plgpu.LoweringSemantics.Lane)
+"""Inferring layouts would take five times as long as compiling."""
+
 
 def launch(
-    name: str, body: Callable[..., None], *, blocks: int, inputs: Any, result_types: Any
+    name: str,
+    body: Callable[..., None],
+    *,
+    blocks: int,
+    inputs: Any,
+    result_types: Any,
+    shared: Sequence[Any] = (),
+    by_thread: bool = False,
 ) -> Any:
-    """Runs `body(block, inputs, results)` on `blocks` warpgroups, with refs in both pytrees.
+    """Runs `body(block, inputs, results, *shared)` on `blocks` warpgroups, with refs in pytrees.
 
     The grid has one axis, since CUDA's other two stop at 65,535. The body must not read what it
     writes: the barriers that would order the two are left out.
+
+    Args:
+      by_thread: For a body written with `threads`, which leaves no layout to infer.
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     types, result_tree = jax.tree.flatten(result_types)
 
     def kernel(*refs: Any) -> None:
-        input_refs, result_refs = refs[: len(arrays)], refs[len(arrays) :]
-        block = lax.axis_index("block")
-        body(
-            block,
-            jax.tree.unflatten(input_tree, input_refs),
-            jax.tree.unflatten(result_tree, result_refs),
-        )
+        rest = iter(refs)
+        input_refs = jax.tree.unflatten(input_tree, [next(rest) for _ in arrays])
+        result_refs = jax.tree.unflatten(result_tree, [next(rest) for _ in types])
+        body(lax.axis_index("block"), input_refs, result_refs, *rest)
 
     results = plgpu.kernel(
         kernel,
         out_type=types,
+        scratch_types=shared,
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+        compiler_params=WITH_GIVEN_LAYOUTS if by_thread else _PARAMS,
     )(*arrays)
     return jax.tree.unflatten(result_tree, results)
 

@@ -23,21 +23,21 @@ from pallas_ops.runtime import compat, gpu
 Register = Array
 
 THREADS = 128
-_LAYOUT = plgpu.Layout.TILED(
+LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((THREADS,), (32,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
-_REGISTER = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, _LAYOUT)
+_REGISTER = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 
 def thread_index() -> Register:
-    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_LAYOUT)
+    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=LAYOUT)
 
 
 def constant(value: float, dtype: DTypeLike) -> Register:
     """A pair of halves that both hold `value`."""
     bits = np.full(2, value, dtype).view(np.int32)[0]
-    return plgpu.layout_cast(jnp.full(THREADS, bits), _LAYOUT)
+    return plgpu.layout_cast(jnp.full(THREADS, bits), LAYOUT)
 
 
 def load(ref: Any, index: Register, offsets: Sequence[int], count: int = 1) -> list[Register]:
@@ -47,14 +47,14 @@ def load(ref: Any, index: Register, offsets: Sequence[int], count: int = 1) -> l
         return [words.ravel()[index + offset + i] for offset in offsets for i in range(count)]
 
     @plgpu.inline_mgpu(
-        arg_types=(compat.read_only_ref(), _LAYOUT), return_type=[_REGISTER] * len(offsets) * count
+        arg_types=(compat.read_only_ref(), LAYOUT), return_type=[_REGISTER] * len(offsets) * count
     )
     def gather(_: Any, memref: Any, index: Any) -> list[Any]:
-        first = _pointer(memref, _value(index), _i32())
+        first = _pointer(memref, value_of(index), _i32())
         words = ir.VectorType.get((count,), _i32())
         pointers = (mgpu.utils.getelementptr(first, [offset], _i32()) for offset in offsets)
         loaded = [llvm.load(words, pointer, alignment=4 * count) for pointer in pointers]
-        return [_register(vector.extract(v, [], [i])) for v in loaded for i in range(count)]
+        return [as_register(vector.extract(v, [], [i])) for v in loaded for i in range(count)]
 
     return gather(ref, index)
 
@@ -72,14 +72,14 @@ def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike)
 
     pair = f"{_ptx_type(dtype)}x2"
     if c is None:
-        return _instruction(f"mul.rn.{pair} $0, $1, $2;", simulate, a, b)
-    return _instruction(f"fma.rn.{pair} $0, $1, $2, $3;", simulate, a, b, c)
+        return instruction(f"mul.rn.{pair} $0, $1, $2;", simulate, a, b)
+    return instruction(f"fma.rn.{pair} $0, $1, $2, $3;", simulate, a, b, c)
 
 
 def twice(pair: Register, half: int) -> Register:
     """One half of a pair in both places. It is free, as `multiply_add` can read a pair so."""
     ptx = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}}; }}"
-    return _instruction(ptx, lambda pair: (pair >> 16 * half & 0xFFFF) * 0x10001, pair)
+    return instruction(ptx, lambda pair: (pair >> 16 * half & 0xFFFF) * 0x10001, pair)
 
 
 def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
@@ -94,9 +94,9 @@ def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
     if jnp.dtype(source) != jnp.float8_e4m3fn:
         widen = " ".join(f"cvt.f32.{_ptx_type(source)} f{i}, h{i};" for i in (0, 1))
         narrow = f"cvt.rn.{_ptx_type(target)}x2.f32 $0, f1, f0;"
-        return _instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
+        return instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
     if jnp.dtype(target) == jnp.float16:
-        return _instruction(f"{{ {split} cvt.rn.f16x2.e4m3x2 $0, h0; }}", simulate, pair)
+        return instruction(f"{{ {split} cvt.rn.f16x2.e4m3x2 $0, h0; }}", simulate, pair)
     return convert(convert(pair, source, jnp.float16), jnp.float16, target)
 
 
@@ -111,12 +111,12 @@ def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Arr
         return jnp.einsum("fshwgqp->wsgfhqp", halves).reshape(shape)
 
     @plgpu.inline_mgpu(
-        arg_types=([[_LAYOUT] * 4] * len(fragments),),
+        arg_types=([[LAYOUT] * 4] * len(fragments),),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA),
     )
     def assemble(_: Any, fragments: Any) -> Any:
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
-        pairs = [[llvm.bitcast(pair, _value(r)) for r in fragment] for fragment in fragments]
+        pairs = [[llvm.bitcast(pair, value_of(r)) for r in fragment] for fragment in fragments]
         by_column = np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2)
         registers = by_column.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
         return mgpu.FragmentedArray(
@@ -132,10 +132,10 @@ def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array]) -
         ref[...] = result[jnp.argsort(place(jnp.arange(64)))].T
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, [_LAYOUT] * 2))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, [LAYOUT] * 2))
     def scatter(_: Any, memref: Any, result: Any, indices: Any) -> None:
         half = memref.type.element_type
-        firsts = [_pointer(memref, _value(index), half) for index in indices]
+        firsts = [_pointer(memref, value_of(index), half) for index in indices]
         for (tile, s), pair in np.ndenumerate(result.registers.reshape(-1, 2)):
             for p in (0, 1):
                 pointer = mgpu.utils.getelementptr(firsts[s], [(8 * tile + p) * 64], half)
@@ -146,16 +146,28 @@ def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array]) -
     scatter(ref, result, [column * 64 + place(row + 8 * s) for s in (0, 1)])
 
 
-def _instruction(ptx: str, simulate: Callable[..., Register], *operands: Register) -> Register:
+def instruction(ptx: str, simulate: Callable[..., Register], *operands: Register) -> Register:
+    """`ptx`, whose result is `$0`. One that involves other lanes must not be moved or dropped."""
     if gpu.is_simulated.value:
         return simulate(*operands)
 
-    @plgpu.inline_mgpu(arg_types=(_LAYOUT,) * len(operands), return_type=_REGISTER)
+    @plgpu.inline_mgpu(arg_types=(LAYOUT,) * len(operands), return_type=_REGISTER)
     def run(_: Any, *operands: Any) -> Any:
-        constraints = "=r" + ",r" * len(operands)
-        return _register(llvm.inline_asm(_i32(), list(map(_value, operands)), ptx, constraints))
+        values, constraints = list(map(value_of, operands)), "=r" + ",r" * len(operands)
+        result = llvm.inline_asm(_i32(), values, ptx, constraints, has_side_effects=".sync" in ptx)
+        return as_register(result)
 
     return run(*operands)
+
+
+def value_of(register: Any) -> Any:
+    """Inside `inline_mgpu`, the thread's own element."""
+    return vector.extract(register.registers.item(), [], [0])
+
+
+def as_register(value: Any) -> Any:
+    is_signed = True if isinstance(value.type, ir.IntegerType) else None
+    return mgpu.FragmentedArray.splat(value, (THREADS,), LAYOUT.to_mgpu(), is_signed=is_signed)
 
 
 def _values(register: Register, dtype: DTypeLike) -> Array:
@@ -175,11 +187,3 @@ def _pointer(memref: Any, index: Any, element: Any) -> Any:
 
 
 _i32 = functools.partial(ir.IntegerType.get_signless, 32)
-
-
-def _value(register: Any) -> Any:
-    return vector.extract(register.registers.item(), [], [0])
-
-
-def _register(value: Any) -> Any:
-    return mgpu.FragmentedArray.splat(value, (THREADS,), _LAYOUT.to_mgpu(), is_signed=True)

@@ -23,6 +23,7 @@ from pallas_ops.attention.varlen.plan import Plan, Shape
 from pallas_ops.attention.varlen.shared import Shared
 from pallas_ops.attention.varlen.worker import Worker
 from pallas_ops.mosaic import hopper
+from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS
 from pallas_ops.references.attention import Window
 from pallas_ops.runtime import gpu
 
@@ -86,7 +87,7 @@ def varlen_attention(
         grid=(plan.blocks,),
         grid_names=("block",),
         kernel_name="varlen_attention",
-        compiler_params=hopper.COMPILER_PARAMS,
+        compiler_params=WITH_GIVEN_LAYOUTS,
         **hopper.roles(shape.workers + 2, "role"),
     )(tiles, [x.reshape(-1, *x.shape[-2:]) for x in (q, k, v)], table)
     return [x.reshape(*q.shape[:-1], *x.shape[2:]) for x in results]

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic import hopper, registers
 from pallas_ops.mosaic.hopper import Ring, swizzled
-from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, split_index
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.quant.matmul import tiling as tilings
 from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
@@ -86,7 +86,7 @@ def matmul(
         grid=(math.prod(tiling.tiles(problem)),),
         grid_names=("block",),
         kernel_name=name,
-        compiler_params=hopper.COMPILER_PARAMS,
+        compiler_params=WITH_GIVEN_LAYOUTS,
         **hopper.roles(workers + 1, "worker"),
         **(cluster if tiling.splits > 1 else {}),
     )(x, weight.arrays, None if divisor is None else divisor.reshape(1))[:, : problem.columns]

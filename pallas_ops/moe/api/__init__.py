@@ -1,0 +1,21 @@
+"""The public functions of the moe family: routing tokens, and applying their experts."""
+
+from pallas_ops.moe.api.experts import fused_moe, grouped_matmul, shared_expert_gate
+from pallas_ops.moe.api.routing import (
+    ExpertSort,
+    grouped_topk,
+    router_gemm,
+    sort_by_expert,
+    topk_softmax,
+)
+
+__all__ = [
+    "ExpertSort",
+    "fused_moe",
+    "grouped_matmul",
+    "grouped_topk",
+    "router_gemm",
+    "shared_expert_gate",
+    "sort_by_expert",
+    "topk_softmax",
+]

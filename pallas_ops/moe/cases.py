@@ -1,0 +1,91 @@
+"""The routers of real models, and layers small enough to interpret."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_ops.check.case import BF16, F16, F32, Case, Random, integers, most_of, normal
+from pallas_ops.moe.api import (
+    fused_moe,
+    grouped_matmul,
+    grouped_topk,
+    router_gemm,
+    shared_expert_gate,
+    sort_by_expert,
+    topk_softmax,
+)
+
+
+def projected(
+    rows: int, experts: int, width: int, dtype: Any = BF16, weight_dtype: Any = F32
+) -> dict[str, Any]:
+    x = normal(rows, width, dtype=dtype)
+    return {"x": x, "weight": normal(experts, width, dtype=weight_dtype)}
+
+
+def scored(
+    rows: int, experts: int, k: int, dtype: Any = F32, bias: float = 0, **more: Any
+) -> dict[str, Any]:
+    biased = {"bias": normal(experts, dtype=F32, std=bias)} if bias else {}
+    return {"logits": normal(rows, experts, dtype=dtype), "k": k} | biased | more
+
+
+def chosen(rows: int, experts: int, k: int) -> dict[str, Any]:
+    return {"ids": integers(rows, k, low=-1, high=experts + 1), "num_experts": experts}
+
+
+def gated(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
+    tokens, weight = normal(rows, width, dtype=dtype), normal(width, dtype=dtype, std=width**-0.5)
+    return {"shared": tokens, "x": tokens, "weight": weight} | more
+
+
+def grouped(rows: int, groups: int, k: int, n: int, dtype: Any = BF16) -> dict[str, Any]:
+    """The sizes are uneven, and leave a fifth of the rows over."""
+
+    def sizes(rng: np.random.Generator, size: int) -> np.ndarray:
+        return rng.multinomial(rows - rows // 5, rng.dirichlet(np.full(size, 0.5)))
+
+    return {
+        "x": normal(rows, k, dtype=dtype),
+        "weights": normal(groups, n, k, dtype=dtype, std=k**-0.5),
+        "group_sizes": Random((groups,), jnp.int32, sizes),
+    }
+
+
+def routed(
+    rows: int, experts: int, k: int, width: int, inner: int, dtype: Any = BF16, **more: Any
+) -> dict[str, Any]:
+    return {
+        "x": normal(rows, width, dtype=dtype),
+        "weights": normal(rows, k, dtype=F32),
+        "ids": integers(rows, k, low=-1, high=experts + more.get("expert_offset", 0) + 1),
+        "gate_up": normal(experts, 2 * inner, width, dtype=dtype, std=width**-0.5),
+        "down": normal(experts, width, inner, dtype=dtype, std=inner**-0.5),
+    } | more
+
+
+_LONGCAT = {"bias": 0.01, "renormalize": False, "scale": 6.0, "num_real_experts": 512}
+_DEEPSEEK = {"bias": 0.1, "num_groups": 8, "top_groups": 4, "scale": 2.5}
+
+CASES = (
+    Case(router_gemm, "32x1024 bf16, f32", lambda n: projected(n, 32, 1024)),
+    Case(router_gemm, "7x2884 f32, f16", lambda n: projected(n, 7, 2884, F32, F16)),
+    Case(topk_softmax, "8 of 256", lambda n: scored(n, 256, 8)),
+    Case(topk_softmax, "4 of 60 bf16", lambda n: scored(n, 60, 4, BF16, renormalize=False)),
+    Case(topk_softmax, "12 of 768, bias", lambda n: scored(n, 768, 12, **_LONGCAT), has_ties=True),
+    Case(grouped_topk, "8 of 256", lambda n: scored(n, 256, 8, **_DEEPSEEK), has_ties=True),
+    Case(sort_by_expert, "8 of 256", lambda n: chosen(n, 256, 8)),
+    Case(sort_by_expert, "12 of 896", lambda n: chosen(n, 896, 12)),
+    Case(shared_expert_gate, "2048 bf16", lambda n: gated(n, 2048)),
+    Case(shared_expert_gate, "200 f32 padded", lambda n: gated(n, 200, F32, num_rows=most_of(n))),
+    Case(grouped_matmul, "8 of 256x128 bf16", lambda n: grouped(n, 8, 256, 128)),
+    Case(grouped_matmul, "3 of 200x328 f16", lambda n: grouped(40 * n, 3, 200, 328, F16)),
+    Case(fused_moe, "2 of 8, 128x64 bf16", lambda n: routed(n, 8, 2, 128, 64), rounds_weights=True),
+    Case(
+        fused_moe,
+        "3 of 4, 200x72 f16, offset",
+        lambda n: routed(n, 4, 3, 200, 72, F16, expert_offset=2),
+        rounds_weights=True,
+    ),
+)

@@ -1,0 +1,94 @@
+"""The router's logits for a few tokens, by f32 multiply-adds.
+
+A block takes a few tokens and a few experts, and its threads share out the width.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import threads
+from pallas_ops.mosaic.launch import launch, split_index
+from pallas_ops.mosaic.registers import THREADS, Register, thread_index
+from pallas_ops.mosaic.threads import LANES, WARPS
+
+
+class _Tiling(NamedTuple):
+    """Of a block, which has at most 32 results. It reads `sweeps` of the width at once."""
+
+    tokens: int
+    experts: int
+    sweeps: int
+
+    @classmethod
+    def fit(cls, tokens: int) -> Self:
+        if tokens == 1:
+            return cls(1, 1, 8)
+        return cls(min(pl.next_power_of_2(tokens), 4), 2 if tokens <= 4 else 4, 2)
+
+
+def loses(x: Array, weight: Array) -> str | None:
+    if x.dtype == weight.dtype != jnp.float32:
+        return "XLA is faster on halves"
+    return "XLA is faster on over 64 tokens" if math.prod(x.shape[:-1]) > 64 else None
+
+
+def router_gemm(x: Array, weight: Array) -> Array:
+    tokens, (experts, width) = math.prod(x.shape[:-1]), weight.shape
+    tiling, vector = _Tiling.fit(tokens), math.gcd(width, 8)
+    sweeps, across = pl.cdiv(width, THREADS * vector), pl.cdiv(experts, tiling.experts)
+    steps, results = pl.cdiv(sweeps, tiling.sweeps), tiling.tokens * tiling.experts
+
+    def body(block: Array, inputs: Any, logits: Any, by_warp: Any) -> None:
+        (x, weight), (down, along), thread = inputs, split_index(block, across), thread_index()
+        token, expert = down * tiling.tokens, along * tiling.experts
+
+        def add(sweep: Array | int, sums: list[Register]) -> list[Register]:
+            column = (sweep * THREADS + thread) * vector
+
+            def rows(ref: Any, first: Array, count: int) -> list[list[Register]]:
+                refs = (ref.at[jnp.minimum(first + i, ref.shape[0] - 1)] for i in range(count))
+                return [
+                    threads.read_run(row, [jnp.minimum(column, width - vector)], vector)
+                    for row in refs
+                ]
+
+            pairs = itertools.product(
+                rows(x, token, tiling.tokens), rows(weight, expert, tiling.experts)
+            )
+            return [
+                jnp.where(column < width, sum(map(jnp.multiply, *pair), total), total)
+                for pair, total in zip(pairs, sums, strict=True)
+            ]
+
+        def step(i: Array, sums: list[Register]) -> list[Register]:
+            at_once = pl.cdiv(sweeps, steps)
+            for j in range(at_once):
+                sums = add(i * at_once + j, sums)
+            return sums
+
+        sums = lax.fori_loop(0, steps, step, [threads.each(0.0)] * results)
+        lane = threads.lane_index()
+        threads.write(by_warp, [lane, threads.warp_index()], threads.warp_sums(*sums))
+        threads.synchronize()
+        row, column = split_index(lane, tiling.experts)
+        row, column = token + row, expert + column
+        is_result = (thread < results) & (row < tokens) & (column < experts)
+        total = sum(threads.read_run(by_warp, [lane, 0], WARPS))
+        threads.write(logits, [row, column], total, where=is_result)
+
+    return launch(
+        "router_gemm",
+        body,
+        blocks=pl.cdiv(tokens, tiling.tokens) * across,
+        inputs=(x.reshape(tokens, width), weight),
+        result_types=jax.ShapeDtypeStruct((tokens, experts), jnp.float32),
+        shared=[plgpu.SMEM((LANES, WARPS), jnp.float32)],
+        by_thread=True,
+    ).reshape(*x.shape[:-1], experts)

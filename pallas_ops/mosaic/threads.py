@@ -1,0 +1,214 @@
+"""What the threads of a warpgroup do together, and to memory, when programmed one by one.
+
+As in `registers`, a value has an element for each thread, here of any 32-bit type, and each
+function has its twin for the interpreter. They need `launch(..., by_thread=True)`.
+
+Mosaic GPU takes `where(mask, scalar, x)` for unsigned. An integer scalar must come last.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_ops.mosaic.registers import (
+    LAYOUT,
+    THREADS,
+    Register,
+    as_register,
+    instruction,
+    thread_index,
+    value_of,
+)
+from pallas_ops.runtime import compat, gpu
+
+LANES, WARPS = 32, 4
+
+Index = Sequence[Register | int]
+"""For each axis of a ref, where each thread is on it."""
+
+
+def lane_index() -> Register:
+    return thread_index() & (LANES - 1)
+
+
+def warp_index() -> Register:
+    return thread_index() >> 5
+
+
+def each(value: Array | float) -> Register:
+    """A scalar in every thread. A register stays as it is."""
+    return plgpu.layout_cast(jnp.broadcast_to(value, (THREADS,)), LAYOUT)
+
+
+def synchronize() -> None:
+    """What each thread wrote to shared memory before this, all can read after it."""
+    if not gpu.is_simulated.value:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def synchronize_warp() -> None:
+    if not gpu.is_simulated.value:
+        plgpu.inline_mgpu()(lambda _: mgpu.utils.warp_barrier())()
+
+
+def shuffle(x: Register, lane: Register) -> Register:
+    """`x` in another lane of the warp."""
+    bits = instruction(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;",
+        lambda x, lane: jnp.take_along_axis(_by_warp(x), _by_warp(lane) % LANES, 1).ravel(),
+        lax.bitcast_convert_type(x, jnp.int32),
+        lane,
+    )
+    return lax.bitcast_convert_type(bits, x.dtype)
+
+
+def across_warp(reduction: Literal["min", "max"], x: Register) -> Register:
+    """For int32."""
+
+    def simulate(x: Register) -> Register:
+        return getattr(_by_warp(x), reduction)(1).repeat(LANES)
+
+    return instruction(f"redux.sync.{reduction}.s32 $0, $1, -1;", simulate, x)
+
+
+def warp_sums(*values: Register) -> Register:
+    """Lane `i` gets the warp's sum of `values[i % len(values)]`. They number a power of two.
+
+    Neighbours trade the halves that they do not keep, so 32 sums take 31 shuffles.
+    """
+    lane = lane_index()
+
+    def merged(bit: int, low: Register, high: Register | None = None) -> Register:
+        if high is None:
+            return low + shuffle(low, lane ^ bit)
+        is_low = lane & bit == 0
+        return jnp.where(is_low, low, high) + shuffle(jnp.where(is_low, high, low), lane ^ bit)
+
+    for bit in 1, 2, 4, 8, 16:
+        values = tuple(merged(bit, *pair) for pair in itertools.batched(values, 2))
+    return values[0]
+
+
+def matches(x: Register) -> tuple[Register, Register]:
+    """How many lanes before this one hold the same int32, and how many in the whole warp."""
+
+    def simulate(x: Register) -> Register:
+        is_same = _by_warp(x)[:, :, None] == _by_warp(x)[:, None]
+        return (is_same.astype(jnp.int32) << jnp.arange(LANES)[None, None]).sum(2).ravel()
+
+    def count(bits: Register) -> Register:
+        return instruction("popc.b32 $0, $1;", lax.population_count, bits)
+
+    same = instruction("match.any.sync.b32 $0, $1, -1;", simulate, x)
+    return count(same & ((1 << lane_index()) - 1)), count(same)
+
+
+def running_sums(
+    values: Sequence[Register], scratch: Any, add: Callable[[Array, Array], Array] = operator.add
+) -> list[Register]:
+    """The sums before each of a thread's values and after its last, in the order of the threads.
+
+    `scratch` is shared memory for an int32 from each warp.
+    """
+    lane, warp = lane_index(), warp_index()
+    own = list(itertools.accumulate(values, add))
+    total = own[-1]
+    for distance in 1, 2, 4, 8, 16:
+        total = add(total, jnp.where(lane >= distance, shuffle(total, lane - distance), 0))
+    write(scratch, [warp], total, where=lane == LANES - 1)
+    before = jnp.where(lane > 0, shuffle(total, lane - 1), 0)
+    synchronize()
+    for other, other_total in enumerate(read_run(scratch, [0], WARPS)[:-1]):
+        before = add(before, jnp.where(warp > other, other_total, 0))
+    return [before, *(add(before, x) for x in own)]
+
+
+def read(ref: Any, index: Index) -> Register:
+    """`ref[index]`, with floats widened to f32."""
+    return read_run(ref, index, 1)[0]
+
+
+def read_run(ref: Any, index: Index, count: int) -> list[Register]:
+    """`count` elements from `index` on, which is a multiple of `count` from the array's start."""
+    *leading, last = index = list(map(each, index))
+    if gpu.is_simulated.value:
+        array = ref[...]
+        return [_widened(array.at[*leading, last + i].get(mode="fill")) for i in range(count)]
+    size = math.gcd(count, 16 // ref.dtype.itemsize)
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), [LAYOUT] * ref.ndim),
+        return_type=[plgpu.ShapeDtypeStruct((THREADS,), ref.dtype, LAYOUT)] * count,
+    )
+    def gather(_: Any, memref: Any, index: Any) -> list[Any]:
+        first, element = address(memref, index), memref.type.element_type
+        pointers = (mgpu.utils.getelementptr(first, [i], element) for i in range(0, count, size))
+        run, alignment = ir.VectorType.get((size,), element), size * ref.dtype.itemsize
+        runs = [llvm.load(run, pointer, alignment=alignment) for pointer in pointers]
+        return [as_register(vector.extract(run, [], [i])) for run in runs for i in range(size)]
+
+    return list(map(_widened, gather(ref, index)))
+
+
+def write(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
+    """`ref[index] = value`, by the threads `where` says."""
+    _update(ref, index, value, where, "set")
+
+
+def add(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
+    """`ref[index] += value` atomically, for int32 in shared memory."""
+    _update(ref, index, value, where, "add")
+
+
+def address(memref: Any, index: Sequence[Any]) -> Any:
+    """Inside `inline_mgpu`, the pointer to each thread's element. No index is negative."""
+    i64, pointer = ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(memref)
+    for register, stride in zip(index, memref.type.get_strides_and_offset()[0], strict=True):
+        offset = arith.muli(arith.extui(i64, value_of(register)), mgpu.c(stride, i64))
+        pointer = mgpu.utils.getelementptr(pointer, [offset], memref.type.element_type)
+    return pointer
+
+
+def _update(ref: Any, index: Index, value: Any, where: Any, how: Literal["set", "add"]) -> None:
+    index, value = list(map(each, index)), each(value).astype(ref.dtype)
+    where = each(True if where is None else where)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), [LAYOUT] * ref.ndim, LAYOUT, LAYOUT))
+    def scatter(_: Any, memref: Any, index: Any, value: Any, where: Any) -> None:
+        pointer, order = address(memref, index), llvm.AtomicOrdering.monotonic
+        with mgpu.when(value_of(where)):
+            if how == "set":
+                llvm.store(value_of(value), pointer)
+            else:
+                llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, value_of(value), order)
+
+    if not gpu.is_simulated.value:
+        scatter(ref, index, value, where)
+    elif jax.typeof(getattr(ref, "ref", ref)).memory_space == plgpu.SMEM:
+        index = [jnp.where(where, i, size) for i, size in zip(index, ref.shape, strict=True)]
+        ref[...] = getattr(ref[...].at[*index], how)(value, mode="drop")
+    else:  # Slower, but it leaves alone what other blocks write.
+        writers = jnp.flatnonzero(where, size=THREADS)
+
+        @pl.loop(0, where.sum())
+        def _(i: Array) -> None:
+            ref[*(axis[writers[i]] for axis in index)] = value[writers[i]]
+
+
+def _by_warp(x: Register) -> Array:
+    return x.reshape(WARPS, LANES)
+
+
+def _widened(x: Register) -> Register:
+    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x

@@ -1,0 +1,140 @@
+"""A mixture of experts: choosing experts for each token, and applying them."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .activation import silu_and_mul
+
+LARGEST = float(jnp.finfo(jnp.float32).max)
+SOFTMAX_EPSILON, SIGMOID_EPSILON = 1e-10, 1e-20
+"""Added to the sum that weights are divided by."""
+
+_TILE_ROWS = 256
+
+
+def router_gemm(x: Array, weight: Array) -> Array:
+    if x.dtype != weight.dtype:
+        x, weight = x.astype(jnp.float32), weight.astype(jnp.float32)
+    return _product(x, weight)
+
+
+def topk_softmax(
+    logits: Array,
+    bias: Array | None,
+    *,
+    k: int,
+    renormalize: bool,
+    scale: float,
+    num_real_experts: int,
+) -> tuple[Array, Array]:
+    logits = _cleaned(logits)
+    has_choice = (logits > -jnp.inf).any(-1, keepdims=True)
+    p = jnp.where(has_choice, jax.nn.softmax(jnp.where(has_choice, logits, 0)), 0)
+    # Without a bias the logits rank experts whose probabilities round to the same value.
+    ids = _best(logits if bias is None else _biased(p, bias, has_choice), k)
+    weights = jnp.take_along_axis(p, ids, -1)
+    if renormalize:
+        weights /= weights.sum(-1, keepdims=True) + SOFTMAX_EPSILON
+    return weights * scale, jnp.where(ids < num_real_experts, ids, -1)
+
+
+def grouped_topk(
+    logits: Array, bias: Array, *, k: int, num_groups: int, top_groups: int, scale: float
+) -> tuple[Array, Array]:
+    logits, size = _cleaned(logits), logits.shape[-1] // num_groups
+    p = jax.nn.sigmoid(logits)
+    keys = _biased(p, bias, (logits > -jnp.inf).any(-1, keepdims=True))
+    scores = lax.top_k(keys.reshape(*keys.shape[:-1], num_groups, size), 2)[0].sum(-1)
+    group = jnp.arange(logits.shape[-1]) // size
+    is_kept = jnp.equal(*jnp.broadcast_arrays(_best(scores, top_groups)[..., None], group)).any(-2)
+    ids = _best(jnp.where(is_kept, keys, -jnp.inf), k)
+    weights = jnp.take_along_axis(p, ids, -1)
+    return weights / (weights.sum(-1, keepdims=True) + SIGMOID_EPSILON) * scale, ids
+
+
+def sort_by_expert(ids: Array, *, num_experts: int) -> tuple[Array, ...]:
+    *batch, tokens, k = ids.shape
+    is_valid = (ids >= 0) & (ids < num_experts)
+    keys = jnp.where(is_valid, ids, num_experts).reshape(*batch, tokens * k)
+    order = jnp.argsort(keys, stable=True, dtype=jnp.int32)
+    experts = jnp.take_along_axis(keys, order, -1)
+    counts = jnp.vectorize(partial(jnp.bincount, length=num_experts), signature="(n)->(e)")(keys)
+    offsets = jnp.cumulative_sum(counts, axis=-1, dtype=jnp.int32, include_initial=True)
+    lists = (jnp.where(experts < num_experts, x, -1) for x in (order // k, order % k, experts))
+    return counts.astype(jnp.int32), offsets, *lists
+
+
+def shared_expert_gate(shared: Array, x: Array, weight: Array) -> Array:
+    logit = jnp.vecdot(x.astype(jnp.float32), weight.astype(jnp.float32), precision="highest")
+    return (shared.astype(jnp.float32) * jax.nn.sigmoid(logit)[..., None]).astype(shared.dtype)
+
+
+def grouped_matmul(x: Array, weights: Array, group_sizes: Array) -> Array:
+    return _grouped_product(x, weights, group_sizes).astype(x.dtype)
+
+
+def fused_moe(
+    x: Array, weights: Array, ids: Array, gate_up: Array, down: Array, experts: Array
+) -> Array:
+    """`experts` has the consecutive ids of the experts in `gate_up` and `down`."""
+    k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
+    local = ids.reshape(-1, k) - experts[0]
+    counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))
+    hidden = silu_and_mul(_grouped_product(tokens[token], gate_up, counts), None)
+    y = grouped_matmul(hidden.astype(x.dtype), down, counts)
+    place = jnp.where(expert < 0, len(y), token * k + slot)
+    y = jnp.zeros_like(y).at[place].set(y, mode="drop").reshape(*ids.shape, x.shape[-1])
+    is_here = ((local >= 0) & (local < len(experts))).reshape(ids.shape)
+    weights = jnp.where(is_here, weights.astype(jnp.float32), 0)
+    return (weights[..., None] * y.astype(jnp.float32)).sum(-2).astype(x.dtype)
+
+
+@partial(jnp.vectorize, signature="(m,k),(e,n,k),(e)->(m,n)")
+def _grouped_product(x: Array, weights: Array, group_sizes: Array) -> Array:
+    """Each group is padded to whole tiles, and a loop multiplies each tile by its group's matrix.
+
+    `lax.ragged_dot` would take memory for every row in every group, and read every matrix.
+    """
+    rows, groups = len(x), len(weights)
+    if not rows:
+        return jnp.zeros((0, weights.shape[1]), jnp.float32)
+    tile_rows = min(math.ceil(rows / groups), _TILE_ROWS)
+    tiles = (rows + min(groups, rows) * (tile_rows - 1)) // tile_rows
+
+    ends = lax.associative_scan(lambda a, b: a + b.clip(max=rows - a), group_sizes.clip(0, rows))
+    sizes = jnp.diff(ends, prepend=0)
+    padded_sizes = sizes + -sizes % tile_rows
+    group = jnp.searchsorted(ends, jnp.arange(rows), side="right", method="compare_all")
+    shift = (padded_sizes.cumsum() - padded_sizes) - (ends - sizes)
+    place = jnp.where(group < groups, jnp.arange(rows) + shift[group], tiles * tile_rows)
+
+    padded = jnp.zeros_like(x, shape=(tiles * tile_rows, x.shape[1])).at[place].set(x, mode="drop")
+    owners = jnp.full(tiles, group[0]).at[place // tile_rows].set(group, mode="drop")
+    multiply = jax.checkpoint(lambda tile: _product(tile[0], weights[tile[1]]))
+    y = lax.map(multiply, (padded.reshape(tiles, tile_rows, -1), owners))
+    return y.reshape(len(padded), -1).at[place].get(mode="fill", fill_value=0)
+
+
+def _product(x: Array, weight: Array) -> Array:
+    return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _cleaned(logits: Array) -> Array:
+    """In f32, with -inf for NaN and the largest finite value for +inf."""
+    logits = logits.astype(jnp.float32)
+    return jnp.where(logits > -jnp.inf, jnp.minimum(logits, LARGEST), -jnp.inf)
+
+
+def _biased(p: Array, bias: Array, has_choice: Array) -> Array:
+    """Keys that are finite even when two are added, so that -inf is free to mask experts."""
+    bias = _cleaned(bias).clip(-LARGEST / 4, LARGEST / 4)
+    return jnp.where(has_choice, p + jnp.broadcast_to(bias, p.shape), 0)
+
+
+def _best(keys: Array, k: int) -> Array:
+    """`lax.top_k` gives a tie to the lower index, but ranks 0 above -0."""
+    return lax.top_k(jnp.where(keys == 0, 0, keys), k)[1]

@@ -33,9 +33,10 @@ class Workload:
     """A case at `rows`.
 
     Attributes:
-      rivals: For the case's inputs, a call for each rival that gives the op's result. Names that
-        differ only after a comma are forms of one rival, and the fastest counts.
+      rivals: For the case's inputs, a call for each rival that gives the op's first results. Names
+        that differ only after a comma are forms of one rival, and the fastest counts.
       targets: The speed-up wanted over a rival.
+      fixed: The microseconds of rivals that are a rate, and are not run.
       bytes_moved: For the rival `COPY`, which moves that many at the speed of a large copy.
     """
 
@@ -44,6 +45,7 @@ class Workload:
     rivals: Callable[[Inputs], Calls] = lambda inputs: {}
     targets: Mapping[str, float] = field(default_factory=dict)
     bytes_moved: int | None = None
+    fixed: Mapping[str, float] = field(default_factory=dict)
 
 
 def run(workloads: Sequence[Workload], peers: Sequence[str] = ()) -> Results:
@@ -61,14 +63,15 @@ def _checked_calls(workload: Workload) -> Calls:
     calls |= workload.rivals(inputs)
     want = calls[REFERENCE]()
     for name, call in calls.items():
-        got = call.as_ours(call()) if isinstance(call, Rival) else jnp.from_dlpack(call())
-        if not (error := float(_distance(got, want))) < 0.01:
-            raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
+        got = call.as_ours(call()) if isinstance(call, Rival) else call()
+        for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=False):
+            if not (error := float(_distance(jnp.from_dlpack(pair[0]), pair[1]))) < 0.01:
+                raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
     return calls
 
 
 def _timed(workload: Workload, calls: Calls, ceiling: int) -> Results:
-    times: dict[str, float] = {}
+    times = {name: round(us, 2) for name, us in workload.fixed.items()}
     for name, call in calls.items():
         rival, us = name.partition(",")[0], round(timing.flushed_kernel_time(call)[0], 2)
         times[rival] = min(us, times.get(rival, us))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import attention, contest, matmul, page, rows
+from benchmarks import attention, contest, matmul, moe, page, rows
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
@@ -32,6 +32,7 @@ SUITES = {
     "attention": Suite(
         attention.WORKLOADS, partial(contest.run, peers=attention.PEERS), contest.tables
     ),
+    "moe": Suite(moe.WORKLOADS, partial(contest.run, peers=moe.PEERS), contest.tables),
 }
 
 

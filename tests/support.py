@@ -10,14 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_ops as po
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.compare import error
 
 FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
 
-SHARED = {"weight", "weight1", "weight2", "bias", "cache", "key", "global_scale"}
-SHARED |= {"codes", "weight_scales", "zeros", "order", "table", "rope_cache"}
-"""The arguments that every row shares."""
+_SHARED = {
+    "weight",
+    "weight1",
+    "weight2",
+    "bias",
+    "cache",
+    "key",
+    "global_scale",
+    "gate_up",
+    "down",
+}
+_SHARED |= {"codes", "weight_scales", "zeros", "order", "table", "rope_cache"}
 
 TARGETS = {
     "triton": 'call_target="triton',
@@ -34,8 +44,20 @@ def each(cases, where=lambda case: True):
     return pytest.mark.parametrize("case", marked, ids=str)
 
 
+def shared(case):
+    """The arguments that every row shares."""
+    return _SHARED | {"weights"} if case.op is po.grouped_matmul else _SHARED
+
+
 def is_pallas(case):
     return case.kernel == "pallas"
+
+
+def launches(case, rows):
+    """A sort of over 1,024 ids takes two, and a layer of experts has three more."""
+    if case.op not in (po.sort_by_expert, po.fused_moe):
+        return 1
+    return 1 + (case.types(rows)["ids"].size > 1024) + 3 * (case.op is po.fused_moe)
 
 
 def row_count(case, count):
@@ -45,7 +67,7 @@ def row_count(case, count):
 
 def has_independent_rows(case):
     """Whether every argument that is not shared has a row for each row of the results."""
-    return not {"cu_seqlens", "page_table"} & case.arguments(1).keys()
+    return not {"cu_seqlens", "page_table", "group_sizes", "num_experts"} & case.arguments(1).keys()
 
 
 each_case, each_op = each(CASES), each(FIRST_CASES)
@@ -96,4 +118,4 @@ def collectives(compiled):
 
 
 def needs_hopper(case):
-    return case.op.__name__.endswith(("matmul", "attention"))
+    return case.op.__name__.endswith(("matmul", "attention", "moe"))

@@ -66,7 +66,7 @@ def routed(
 
 
 _LONGCAT = {"bias": 0.01, "renormalize": False, "scale": 6.0, "num_real_experts": 512}
-_DEEPSEEK = {"bias": 0.1, "num_groups": 8, "top_groups": 4, "scale": 2.5}
+DEEPSEEK = {"bias": 0.1, "num_groups": 8, "top_groups": 4, "scale": 2.5}
 
 CASES = (
     Case(router_gemm, "32x1024 bf16, f32", lambda n: projected(n, 32, 1024)),
@@ -74,7 +74,7 @@ CASES = (
     Case(topk_softmax, "8 of 256", lambda n: scored(n, 256, 8)),
     Case(topk_softmax, "4 of 60 bf16", lambda n: scored(n, 60, 4, BF16, renormalize=False)),
     Case(topk_softmax, "12 of 768, bias", lambda n: scored(n, 768, 12, **_LONGCAT), has_ties=True),
-    Case(grouped_topk, "8 of 256", lambda n: scored(n, 256, 8, **_DEEPSEEK), has_ties=True),
+    Case(grouped_topk, "8 of 256", lambda n: scored(n, 256, 8, **DEEPSEEK), has_ties=True),
     Case(sort_by_expert, "8 of 256", lambda n: chosen(n, 256, 8)),
     Case(sort_by_expert, "12 of 896", lambda n: chosen(n, 896, 12)),
     Case(shared_expert_gate, "2048 bf16", lambda n: gated(n, 2048)),

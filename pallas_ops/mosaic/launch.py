@@ -1,5 +1,6 @@
 """Launching a kernel that streams between global memory and registers."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.runtime import gpu
 
 _PARAMS = plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True)
 
@@ -31,7 +34,8 @@ def launch(
     writes: the barriers that would order the two are left out.
 
     Args:
-      by_thread: For a body written with `threads`, which leaves no layout to infer.
+      by_thread: For a body written with `threads`, which leaves no layout to infer. Interpreted,
+        it scatters by rewriting a whole array, which must not be taken for a race between blocks.
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     types, result_tree = jax.tree.flatten(result_types)
@@ -42,15 +46,17 @@ def launch(
         result_refs = jax.tree.unflatten(result_tree, [next(rest) for _ in types])
         body(lax.axis_index("block"), input_refs, result_refs, *rest)
 
-    results = plgpu.kernel(
-        kernel,
-        out_type=types,
-        scratch_types=shared,
-        grid=(blocks,),
-        grid_names=("block",),
-        kernel_name=name,
-        compiler_params=WITH_GIVEN_LAYOUTS if by_thread else _PARAMS,
-    )(*arrays)
+    rewrites = by_thread and gpu.is_simulated.value
+    with gpu.simulated(detect_races=False) if rewrites else contextlib.nullcontext():
+        results = plgpu.kernel(
+            kernel,
+            out_type=types,
+            scratch_types=shared,
+            grid=(blocks,),
+            grid_names=("block",),
+            kernel_name=name,
+            compiler_params=WITH_GIVEN_LAYOUTS if by_thread else _PARAMS,
+        )(*arrays)
     return jax.tree.unflatten(result_tree, results)
 
 

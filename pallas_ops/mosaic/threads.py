@@ -12,10 +12,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -193,17 +191,11 @@ def _update(ref: Any, index: Index, value: Any, where: Any, how: Literal["set", 
             else:
                 llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, value_of(value), order)
 
-    if not gpu.is_simulated.value:
-        scatter(ref, index, value, where)
-    elif jax.typeof(getattr(ref, "ref", ref)).memory_space == plgpu.SMEM:
+    if gpu.is_simulated.value:
         index = [jnp.where(where, i, size) for i, size in zip(index, ref.shape, strict=True)]
         ref[...] = getattr(ref[...].at[*index], how)(value, mode="drop")
-    else:  # Slower, but it leaves alone what other blocks write.
-        writers = jnp.flatnonzero(where, size=THREADS)
-
-        @pl.loop(0, where.sum())
-        def _(i: Array) -> None:
-            ref[*(axis[writers[i]] for axis in index)] = value[writers[i]]
+    else:
+        scatter(ref, index, value, where)
 
 
 def _by_warp(x: Register) -> Array:

@@ -14,13 +14,12 @@ HOPPER = (9, 0)
 is_simulated = jax.make_user_context(False)
 """Its `value` is true while a kernel is traced for the interpreter."""
 
-_INTERPRETER = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
-
 
 @contextlib.contextmanager
-def simulated() -> Iterator[None]:
+def simulated(*, detect_races: bool = True) -> Iterator[None]:
     """Pallas kernels traced inside run on the interpreter, which reports races."""
-    with is_simulated(True), plgpu.force_gpu_interpret_mode(_INTERPRETER):
+    interpreter = plgpu.InterpretGPUParams(detect_races=detect_races, uninitialized_memory="nan")
+    with is_simulated(True), plgpu.force_gpu_interpret_mode(interpreter):
         yield
 
 

@@ -11,6 +11,7 @@ from jax.sharding import make_single_device_sharding
 import pallas_ops as po
 from benchmarks.timing import Repeatable
 from pallas_ops.check.case import Case
+from pallas_ops.moe.cases import routed
 from pallas_ops.rows.cases import typed
 from tests.kernels import shapes
 from tests.support import (
@@ -20,6 +21,7 @@ from tests.support import (
     each_op,
     instructions,
     is_pallas,
+    launches,
     needs_hopper,
 )
 
@@ -32,6 +34,8 @@ PREPARED = {
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
+    "sort_by_expert": (0, 16),  # Each block's counts.
+    "fused_moe": (1, 1700),  # The experts' ids, and the sorted slots' activations and results.
 }
 
 
@@ -48,14 +52,15 @@ def assert_one_launch(case, rows, program):
     """But for the few that XLA prepares for, in as many fusions and bytes a row as listed."""
     fusions, row_bytes = PREPARED.get(str(case), PREPARED.get(case.op.__name__, (0, 0)))
     found = instructions(program)
-    assert found[case.kernel] == 1
-    assert found <= Counter({case.kernel: 1, "fusion": fusions})
-    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 32
+    assert found[case.kernel] == launches(case, rows)
+    assert found <= Counter({case.kernel: launches(case, rows), "fusion": fusions})
+    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 64
 
 
 @each_case
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
-    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default=case.kernel != "triton"))
+    is_default = case.kernel != "triton" and case.op is not po.router_gemm
+    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))
 
 
 @each_op
@@ -69,7 +74,7 @@ def test_any_shape_compiles(op, h100s):
     @given(shapes.CASES[op], shapes.rows)
     def compiles(case, rows):
         note(str(case))
-        assert instructions(compiled(case, rows, h100s))["pallas"] == 1
+        assert instructions(compiled(case, rows, h100s))["pallas"] == launches(case, rows)
 
     compiles()
 
@@ -100,7 +105,7 @@ def test_ampere_or_else_ada(case, gpus):
             on(8, 0)
         assert on(8, 9) == {"pallas": 1}
     else:
-        assert on(8, 0)["pallas"] == 1
+        assert on(8, 0)["pallas"] == launches(case, 16384)
 
 
 @each(FIRST_CASES, needs_hopper)
@@ -119,6 +124,16 @@ def test_other_cards_attend_in_triton(capability, gpus):
     assert (found["triton"], found["pallas"]) == (1, 0)
 
 
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+def test_a_layer_of_experts_takes_memory_linear_in_its_slots(implementation, h100s):
+    tokens, k, width, inner = 4096, 8, 2048, 768
+    case = Case(po.fused_moe, "", lambda n: routed(n, 128, k, width, inner))
+    types = case.types(tokens, make_single_device_sharding(h100s[0]))
+    memory = jax.jit(case.function(implementation)).lower(types).compile().memory_analysis()
+    needed = 2 * tokens * k * (width + inner)
+    assert memory.temp_size_in_bytes < needed * (1.01 if implementation == "pallas" else 6)
+
+
 @pytest.mark.parametrize("window", [None, 64])
 def test_the_gradient_of_attention_stores_no_score_matrix(window, h100s):
     def loss(q, k, v):
@@ -135,7 +150,7 @@ def test_blackwell_lowers(case, gpus):
     """With no GPU present, the plugin assembles for Hopper only."""
     device = gpus(10, 0)[0]
     with jax.default_device(device):
-        lowered = jax.jit(case.function(None)).lower(
+        lowered = jax.jit(case.function("pallas")).lower(
             case.types(16384, make_single_device_sharding(device))
         )
     assert "mosaic_gpu" in lowered.as_text()

@@ -11,14 +11,15 @@ import pallas_ops as po
 from pallas_ops.check.cases import CASES
 from tests.support import (
     FIRST_CASES,
-    SHARED,
     TARGETS,
     collectives,
     each,
     each_op,
     has_independent_rows,
     instructions,
+    launches,
     row_count,
+    shared,
 )
 
 pytestmark = pytest.mark.compile
@@ -36,25 +37,25 @@ def sharded(types, mesh, spec_of):
     }
 
 
-def assert_local_kernel(function, *types, kernel="pallas"):
+def assert_local_kernel(function, *types, kernel="pallas", count=1):
     program = jax.jit(function).lower(*types).compile()
     assert not collectives(program)
-    assert instructions(program)[kernel] == 1
+    assert instructions(program)[kernel] == count
 
 
 @each_op
 def test_nested_vmap_is_one_launch(case, h100s):
     types = case.types(8, make_single_device_sharding(h100s[0]))
-    shared = {name: types.pop(name) for name in SHARED & types.keys()}
+    common = {name: types.pop(name) for name in shared(case) & types.keys()}
     rows = {name: t.update(shape=(3, 5, *t.shape)) for name, t in types.items()}
 
-    def nested(rows, shared):
-        return jax.vmap(jax.vmap(lambda rows: case.function(case.kernel)(rows | shared)))(rows)
+    def nested(rows, common):
+        return jax.vmap(jax.vmap(lambda rows: case.function(case.kernel)(rows | common)))(rows)
 
     program = (
-        jax.jit(nested, donate_argnums=0 if case.in_place else ()).lower(rows, shared).compile()
+        jax.jit(nested, donate_argnums=0 if case.in_place else ()).lower(rows, common).compile()
     )
-    assert instructions(program)[case.kernel] == 1
+    assert instructions(program)[case.kernel] == launches(case, 8)
     assert "while" not in instructions(program)
 
 
@@ -66,14 +67,16 @@ def test_sharded_rows_or_heads_stay_local(case, h100s):
             return P(None, None, "model")
         return (
             P()
-            if name in SHARED
+            if name in shared(case)
             else P(tokens, "model")
             if name in "qkv" and t.ndim == 3
             else P(tokens)
         )
 
     types = sharded(case.types(64), mesh_of(h100s, AxisType.Auto), spec_of)
-    assert_local_kernel(case.function(case.kernel), types, kernel=case.kernel)
+    assert_local_kernel(
+        case.function(case.kernel), types, kernel=case.kernel, count=launches(case, 32)
+    )
 
 
 @each_mesh
@@ -126,16 +129,29 @@ def test_a_tensor_parallel_mlp_has_one_all_reduce(axis_type, h100s):
 
 
 @each_mesh
+def test_sharded_experts_stay_where_they_are(axis_type, h100s):
+    case = next(case for case in CASES if case.op is po.fused_moe)
+    types = sharded(
+        case.types(16),
+        mesh_of(h100s, axis_type),
+        lambda name, _: P("model" if name in shared(case) else "data"),
+    )
+    program = jax.jit(case.function(None)).lower(types).compile()
+    assert collectives(program) == {"all-reduce"}
+    assert instructions(program)["pallas"] == launches(case, 8)
+
+
+@each_mesh
 def test_a_batch_of_caches_stays_local_under_vmap(axis_type, h100s):
     case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
     types = {
-        name: t if name in SHARED else t.update(shape=(4, *t.shape))
+        name: t if name in shared(case) else t.update(shape=(4, *t.shape))
         for name, t in case.types(8).items()
     }
     types = sharded(
-        types, mesh_of(h100s, axis_type), lambda name, _: P() if name in SHARED else P("data")
+        types, mesh_of(h100s, axis_type), lambda name, _: P() if name in shared(case) else P("data")
     )
-    in_axes = {name: None if name in SHARED else 0 for name in types}
+    in_axes = {name: None if name in shared(case) else 0 for name in types}
     assert_local_kernel(jax.vmap(case.function(case.kernel), in_axes=(in_axes,)), types)
 
 
@@ -204,8 +220,9 @@ def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
         .compile()
         .as_text()
     )
-    [computation] = (part for part in text.split("\n\n") if TARGETS[case.kernel] in part)
-    if computation.startswith("%dynamic-slice-fusion"):
+    computations = [part for part in text.split("\n\n") if TARGETS[case.kernel] in part]
+    assert computations
+    for computation in (c for c in computations if c.startswith("%dynamic-slice-fusion")):
         assert "dynamic-update-slice" not in computation
         assert "output_to_operand_aliasing" not in computation
 
@@ -220,7 +237,7 @@ def test_x64_mode(case, h100s):
             .lower(types)
             .compile()
         )
-    assert instructions(program)[case.kernel] == 1
+    assert instructions(program)[case.kernel] == launches(case, 8)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])

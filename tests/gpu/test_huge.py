@@ -83,3 +83,17 @@ def test_repack_offsets_past_2_to_the_31(perm):
     stack = jax.jit(lambda: jnp.zeros((2**15 + 1, 8, 8192), jnp.int32).at[-1].set(-1))()
     repacked = po.gptq_marlin_repack(stack, perm, bits=4, implementation="cuda")[-2:]
     assert [np.unique(x).tolist() for x in repacked] == [[0], [-1]]
+
+
+def test_expert_offsets_past_2_to_the_31():
+    tokens, width = 2**17 + 1, 2048
+    gate_up, down = zeros_then_ones(2, 16, width) / width, zeros_then_ones(2, width, 8) / 8
+    slots = jnp.full((tokens, 8), 0.125), jnp.ones((tokens, 8), int)
+    y = po.fused_moe(zeros_then_ones(tokens, width), *slots, gate_up, down, implementation="pallas")
+    np.testing.assert_allclose(np.float32(y[-2:]), [[0] * width, [0.731] * width], rtol=4e-3)
+
+
+def test_matrices_past_2_to_the_31_elements():
+    x, weights = jnp.ones((3, 4096), jnp.bfloat16), zeros_then_ones(129, 4096, 4096)
+    y = po.grouped_matmul(x, weights, [1] + [0] * 127 + [2], implementation="pallas")
+    np.testing.assert_array_equal(np.float32(y[:, ::4095]), [[0, 0], [4096] * 2, [4096] * 2])

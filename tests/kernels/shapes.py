@@ -8,6 +8,7 @@ import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
 from pallas_ops.attention.cases import packed, paged
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
+from pallas_ops.moe import cases as moe
 from pallas_ops.norm.cases import add, layer, rms
 from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
@@ -75,6 +76,21 @@ def _attention_case(draw, op, arguments, more, **strategies):
     return Case(op, str(options), lambda n: arguments(n * more, **options), rounds_weights=True)
 
 
+@st.composite
+def _moe_case(draw, op, arguments, more=(1,), traits=None, **strategies):
+    """There are one of `more` times as many rows."""
+    options = {name: draw(strategy) for name, strategy in strategies.items()}
+    times = draw(st.sampled_from(more))
+    label = f"{options}, rows x {times}"
+    return Case(op, label, lambda n: arguments(n * times, **options), **traits or {})
+
+
+def _in_groups(rows, size, num_groups, top_groups, k, **options):
+    top_groups = min(top_groups, num_groups)
+    groups = {"num_groups": num_groups, "top_groups": top_groups, "bias": 0.1}
+    return moe.scored(rows, size * num_groups, min(k, size * top_groups), **groups, **options)
+
+
 _halves = st.sampled_from([BF16, F16])
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
@@ -128,6 +144,55 @@ CASES = {
         pages=st.integers(1, 9),
         stored=st.sampled_from([None, None, E5M2]),
         window=st.none() | st.integers(0, 200),
+    ),
+    "router_gemm": _moe_case(
+        po.router_gemm,
+        moe.projected,
+        experts=st.integers(1, 20),
+        width=_widths,
+        dtype=_dtypes,
+        weight_dtype=_dtypes,
+    ),
+    "topk_softmax": _moe_case(
+        po.topk_softmax,
+        moe.scored,
+        experts=st.integers(40, 900),
+        k=st.integers(1, 40),
+        dtype=_dtypes,
+        renormalize=st.booleans(),
+    ),
+    "grouped_topk": _moe_case(
+        po.grouped_topk,
+        _in_groups,
+        size=st.integers(2, 70),
+        num_groups=st.integers(1, 9),
+        top_groups=st.integers(1, 5),
+        k=st.integers(1, 12),
+        dtype=_dtypes,
+    ),
+    "sort_by_expert": _moe_case(
+        po.sort_by_expert, moe.chosen, (1, 23), experts=st.integers(1, 700), k=st.integers(1, 9)
+    ),
+    "shared_expert_gate": _case(po.shared_expert_gate, moe.gated, width=_norm_widths),
+    "grouped_matmul": _moe_case(
+        po.grouped_matmul,
+        moe.grouped,
+        (1, 7, 40),
+        groups=st.integers(1, 20),
+        k=st.integers(1, 400),
+        n=st.integers(1, 300),
+        dtype=_halves,
+    ),
+    "fused_moe": _moe_case(
+        po.fused_moe,
+        moe.routed,
+        (1, 9),
+        {"rounds_weights": True},
+        experts=st.integers(1, 20),
+        k=st.integers(1, 4),
+        width=st.integers(16, 300),
+        inner=st.integers(16, 200),
+        dtype=_halves,
     ),
     "apply_rope": _rope_case(po.apply_rope, rope),
     "apply_rope_and_cache": _rope_case(

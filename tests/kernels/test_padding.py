@@ -8,12 +8,12 @@ import pytest
 import pallas_ops as po
 from tests.support import (
     FIRST_CASES,
-    SHARED,
     assert_agree,
     assert_same_bits,
     each,
     random,
     row_count,
+    shared,
 )
 
 ROWS, REAL = 6, 3
@@ -25,9 +25,9 @@ UPDATED = {
 }
 
 
-def poisoned(inputs):
+def poisoned(case, inputs):
     inputs = {name: x.copy() for name, x in inputs.items()}
-    for name in inputs.keys() - SHARED - {"k_cache", "v_cache", "types", "cu_seqlens"}:
+    for name in inputs.keys() - shared(case) - {"k_cache", "v_cache", "types", "cu_seqlens"}:
         inputs[name][REAL:] = -1 if inputs[name].dtype == np.int32 else np.nan
     return inputs
 
@@ -37,7 +37,7 @@ def poisoned(inputs):
 def test_padding_rows(case, has_out, implementation):
     clean = case.draw(ROWS)
     want = jax.tree.leaves(case.function("xla")(clean))[:2]
-    inputs = poisoned(clean) | {"num_rows": REAL}
+    inputs = poisoned(case, clean) | {"num_rows": REAL}
     if has_out:
         padding = inputs["out"] = tuple(np.full(y.shape, 7, y.dtype) for y in want)
     elif case.op in UPDATED:

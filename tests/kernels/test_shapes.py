@@ -9,7 +9,7 @@ from tests.kernels import shapes
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_matches_the_reference(op, kernel):
-    on_gpu = 8 if op.endswith(("matmul", "attention")) else 20
+    on_gpu = 8 if op.endswith(("matmul", "attention", "moe")) else 20
 
     @settings(max_examples=on_gpu if kernel == "pallas" else 2, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)

@@ -26,6 +26,7 @@ CACHED = {
 YARN = {"rope_type": "yarn", "factor": 2.0}
 KEY, IDS, PROBS = jax.random.key(0), jnp.zeros((4, 2), jnp.int32), jnp.ones((4, 2, 8))
 CHAIN = {"candidates": IDS, "target_probs": PROBS, "uniform": X[:, :2], "uniform_final": W[:4]}
+EXPERTS = jnp.ones((2, 4, 256))
 WORDS, FP4 = jnp.zeros((2, 64), jnp.int32), po.quantize_nvfp4(X)
 
 
@@ -50,7 +51,31 @@ def paged(**changes):
     return po.paged_attention(**arrays | {"lengths": [4]} | changes)
 
 
+def layer(**changes):
+    arrays = {"x": X, "weights": X[:, :2], "ids": IDS, "gate_up": EXPERTS}
+    return po.fused_moe(**arrays | {"down": jnp.ones((2, 256, 2))} | changes)
+
+
+def in_groups(k=2, **changes):
+    return po.grouped_topk(X, k, **{"bias": W, "num_groups": 8, "top_groups": 2} | changes)
+
+
 BAD_VALUES = {
+    "router_gemm: weight must be .experts, 256.": lambda: po.router_gemm(X, X.T),
+    "topk_softmax: k must be at most the 256 experts, got 257": lambda: po.topk_softmax(X, 257),
+    "topk_softmax: k must be positive": lambda: po.topk_softmax(X, 0),
+    "topk_softmax: bias must have shape": lambda: po.topk_softmax(X, 1, bias=W[1:]),
+    "grouped_topk: num_groups must divide the 256 experts": lambda: in_groups(num_groups=3),
+    "grouped_topk: top_groups must be at most the 8 groups": lambda: in_groups(top_groups=9),
+    "grouped_topk: k must be at most the 64 experts in top_groups": lambda: in_groups(65),
+    "sort_by_expert: ids must be": lambda: po.sort_by_expert(AT, 4),
+    "shared_expert_gate: x must have shape": lambda: po.shared_expert_gate(X, X[1:], W),
+    "grouped_matmul: group_sizes must have shape": lambda: po.grouped_matmul(X, EXPERTS, AT),
+    "grouped_matmul: weights must be .experts, out, 256.": lambda: po.grouped_matmul(X, X, AT),
+    "fused_moe: weights must have one or more slots": lambda: layer(weights=W),
+    "fused_moe: gate_up must have an even number": lambda: layer(gate_up=EXPERTS[:, :3]),
+    "fused_moe: down must have shape": lambda: layer(down=EXPERTS),
+    "fused_moe: expert_offset must be from 0": lambda: layer(expert_offset=-1),
     "varlen_attention: k must have the leading axes and the tokens": lambda: packed(k=Q[:2]),
     "varlen_attention: k must have a number of heads that divides": lambda: packed(q=Q[:, :1]),
     "varlen_attention: k must have the head size of q, 8": lambda: packed(k=Q[..., :4]),
@@ -140,6 +165,8 @@ BAD_VALUES = {
 }
 
 BAD_TYPES = {
+    "topk_softmax: k must be a static integer": lambda: jax.jit(po.topk_softmax)(X, 2),
+    "fused_moe: gate_up must be bfloat16, got float32": lambda: layer(x=X.astype("bfloat16")),
     "rms_norm: x must be bfloat16 or float16 or float32, got int32": lambda: po.rms_norm(AT, W[:4]),
     "rms_norm: weight must be an array, got NoneType": lambda: po.rms_norm(X, None),
     "rms_norm: eps must be a static number": lambda: jax.jit(po.rms_norm)(X, W, eps=1e-6),

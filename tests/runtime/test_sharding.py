@@ -19,13 +19,13 @@ from pallas_ops.ffi import Library
 from pallas_ops.runtime import choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
-    SHARED,
     assert_agree,
     collectives,
     each,
     has_independent_rows,
     random,
     row_count,
+    shared,
 )
 
 _STANDS_IN = jax.make_user_context(None)  # Keeps these programs apart in the caches of `jit`.
@@ -80,13 +80,13 @@ def put(x, mesh, *spec):
 )
 def test_any_sharding_is_right(case, split, mesh, shard_shapes):
     inputs = case.draw(32) | row_count(case, np.int32(21))
-    first = next(name for name in case.arguments(1) if name not in SHARED)
+    first = next(name for name in case.arguments(1) if name not in shared(case))
 
     def spec(name, x):
         if split == "width" and name != "key":
             return [None] * (x.ndim - 1) + ["model"] * (x.ndim > 0)
         is_split = name == first or (split == "rows" and x.ndim and "cache" not in name)
-        return [("data", "model")] if is_split and name not in SHARED else []
+        return [("data", "model")] if is_split and name not in shared(case) else []
 
     placed = {name: put(x, mesh, *spec(name, x)) for name, x in inputs.items()}
     program = jax.jit(case.function(None)).lower(placed).compile()
@@ -100,14 +100,15 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
 
 @each(FIRST_CASES, lambda case: not has_independent_rows(case))
 @pytest.mark.parametrize("shard_shapes", [True], indirect=True)
-def test_packed_and_paged_ops_with_tokens_and_heads_split(case, mesh, shard_shapes):
+def test_ops_across_rows_with_tokens_and_heads_split(case, mesh, shard_shapes):
     inputs = case.draw(32)
     specs = {
         name: [None, None, "model"] if x.ndim == 4 else ["data", "model"] if x.ndim > 1 else []
         for name, x in inputs.items()
-    } | {"table": [], "page_table": ["data"]}
+    } | {"table": [], "page_table": ["data"], "weights": [None, "model"]}
     placed = {name: put(x, mesh, *specs[name]) for name, x in inputs.items()}
-    assert_agree(jax.jit(case.function(None))(placed), case.function("xla")(inputs))
+    agree = assert_close_in_bf16 if case.op is po.grouped_matmul else assert_agree
+    agree(jax.jit(case.function(None))(placed), case.function("xla")(inputs))
     if case.op is po.paged_attention:
         assert shard_shapes[-1] == (16, 1, 2, 64)
 
@@ -243,3 +244,26 @@ def test_a_padded_weight_is_gathered_or_refused(spec, mesh, shard_shapes):
         jax.shard_map(matmul, mesh=mesh, in_specs=(P(), spec), out_specs=P("model"))(*placed)
     with pytest.raises(ValueError, match="columns must be None for a weight that is padded"):
         specs(columns="model")
+
+
+def _layer():
+    case = next(case for case in FIRST_CASES if case.op is po.fused_moe)
+    inputs = case.draw(8)
+    return inputs, {name: P("model" if name in shared(case) else "data") for name in inputs}
+
+
+def test_expert_parallelism_under_shard_map(mesh, shard_shapes):
+    def local(shards):
+        first = jax.lax.axis_index("model") * len(shards["down"])
+        return jax.lax.psum(po.fused_moe(**shards, expert_offset=first), "model")
+
+    inputs, specs = _layer()
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
+    got = jax.jit(mapped)(place(inputs, mesh, specs))
+    assert_close_in_bf16(got, po.fused_moe(**inputs, implementation="xla"))
+
+
+def test_expert_parallelism_under_jit(mesh, shard_shapes):
+    inputs, specs = _layer()
+    got = jax.jit(po.fused_moe)(**place(inputs, mesh, specs))
+    assert_close_in_bf16(got, po.fused_moe(**inputs, implementation="xla"))

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import pallas_ops as po
 from pallas_ops import references
-from tests.support import SHARED, assert_agree, each_op, random, row_count
+from tests.support import assert_agree, each_op, random, row_count, shared
 
 
 def looped(function, inputs, in_axes, size):
@@ -40,7 +40,7 @@ def assert_vmap_equals_a_loop(case, mapped, implementation):
     draws = [case.draw(1 + (mapped == "rows"), seed) for seed in range(2)]
     names = list(case.arguments(1).keys() & draws[0].keys())
     chosen = {
-        "rows": set(names) - SHARED,
+        "rows": set(names) - shared(case),
         "first": [min(names)],
         "last": [max(names)],
         "all": names,
@@ -101,6 +101,13 @@ FLOAT_OPS = {
         lambda hidden, logits: po.decision_features(hidden, logits, [0, 2, 2], [0, 3, 3]),
         [(3, 8), (4,)],
     ),
+    "router_gemm": (po.router_gemm, [(3, 8), (4, 8)]),
+    "topk_softmax": (lambda logits: po.topk_softmax(logits, 3)[0], [(2, 8)]),
+    "grouped_topk": (
+        lambda logits, bias: po.grouped_topk(logits, 3, bias=bias, num_groups=2, top_groups=1)[0],
+        [(2, 8), (8,)],
+    ),
+    "shared_expert_gate": (po.shared_expert_gate, [(3, 8), (3, 8), (8,)]),
     "apply_rope_and_cache": (_rope_and_cache, [(3, 2, 8), (3, 2, 8), (3, 8)]),
 }
 

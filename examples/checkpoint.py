@@ -1,5 +1,7 @@
-"""Reading a Hugging Face checkpoint of a Llama-architecture model."""
+"""Reading a Hugging Face checkpoint of a Llama or a Granite mixture of experts."""
 
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 import pallas_ops as po
 from examples import hub, matrices
 from examples.hub import CheckpointError, read_json, read_text, read_weights
-from examples.llama import Config, Layer, Matrix, Model
+from examples.llama import Config, Dense, Experts, Layer, Matrix, Model
 
+_WITH_EXPERTS = "granitemoe"
 _SUPPORTED = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -21,8 +24,8 @@ _SUPPORTED = {
 }
 
 
-def locate(name: str) -> Path:
-    return hub.locate(name, lambda folder: _matrix_reader(folder, _read_config(folder), None))
+def locate(name: str, quantize: str | None = None) -> Path:
+    return hub.locate(name, lambda folder: _matrix_reader(folder, _read_config(folder), quantize))
 
 
 def load_model(folder: Path, dtype: DTypeLike, quantize: str | None = None) -> Model:
@@ -55,14 +58,14 @@ def as_chat(folder: Path, message: str) -> str | None:
     messages = [{"role": "user", "content": message}]
     try:
         return environment.from_string(template).render(
-            messages=messages, add_generation_prompt=True, **tokens
+            messages=messages, add_generation_prompt=True, strftime_now=time.strftime, **tokens
         )
     except TemplateError as error:
         raise CheckpointError(f"the chat template in {folder} failed: {error}") from error
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    return hub.read_config(folder, "llama", _SUPPORTED)
+    return hub.read_config(folder, ["llama", _WITH_EXPERTS], _SUPPORTED)
 
 
 def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None) -> matrices.Reader:
@@ -71,7 +74,10 @@ def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None)
         read_json(folder / f"{name}_config.json", optional=True) for name in ("quantize", "quant")
     )
     in_files = {"quant_method": "gptq"} | gptq if gptq else awq and {"quant_method": "awq"} | awq
-    return matrices.reader(in_files | (settings.get("quantization_config") or {}), quantize)
+    stored = in_files | (settings.get("quantization_config") or {})
+    if settings["model_type"] == _WITH_EXPERTS and (stored or quantize):
+        raise CheckpointError("unsupported quantised experts: fused_moe takes them in floats")
+    return matrices.reader(stored, quantize)
 
 
 def _stop_tokens(folder: Path, settings: dict[str, Any]) -> tuple[int, ...]:
@@ -92,13 +98,18 @@ def _assemble(
         def joined(block: str, *names: str) -> list[Matrix]:
             return read(weights, [f"{prefix}.{block}.{name}_proj" for name in names])
 
+        def mlp() -> Dense | Experts:
+            if settings["model_type"] != _WITH_EXPERTS:
+                return Dense(joined("mlp", "gate", "up"), joined("mlp", "down")[0])
+            names = "router.layer", "input_linear", "output_linear"
+            return Experts(*(weights[f"{prefix}.block_sparse_moe.{name}.weight"] for name in names))
+
         return Layer(
             attention_norm=weights[f"{prefix}.input_layernorm.weight"],
             qkv=joined("self_attn", "q", "k", "v"),
             attention_out=joined("self_attn", "o")[0],
             mlp_norm=weights[f"{prefix}.post_attention_layernorm.weight"],
-            gate_up=joined("mlp", "gate", "up"),
-            down=joined("mlp", "down")[0],
+            mlp=mlp(),
         )
 
     if "lm_head.qweight" in weights:
@@ -111,6 +122,8 @@ def _assemble(
         max_positions=settings["max_position_embeddings"],
         stop_tokens=stop,
     )
+    if settings["model_type"] == _WITH_EXPERTS:
+        config = _for_granite(config, settings)
     scaling = settings.get("rope_parameters") or settings.get("rope_scaling")
     theta = (settings | (scaling or {})).get("rope_theta", 10000.0)
     embedding = weights["model.embed_tokens.weight"]
@@ -122,4 +135,18 @@ def _assemble(
         unembedding=embedding if is_tied else weights["lm_head.weight"],
         rope=po.rope_cache(config.max_positions, config.head_dim, theta=theta, scaling=scaling),
         config=config,
+    )
+
+
+def _for_granite(config: Config, settings: dict[str, Any]) -> Config:
+    """Granite scales what each block adds to the residual. Dividing the residual by as much costs
+    nothing, since only norms read it, and they need only their epsilon divided to match."""
+    residual = settings.get("residual_multiplier", 1.0)
+    return replace(
+        config,
+        eps=config.eps / residual**2,
+        experts_per_token=settings["num_experts_per_tok"],
+        embedding_scale=settings.get("embedding_multiplier", 1.0) / residual,
+        attention_scale=settings.get("attention_multiplier", 1.0),
+        logit_scale=1 / settings.get("logits_scaling", 1.0),
     )

@@ -1,4 +1,4 @@
-"""Generates text with a Llama-architecture model that runs on pallas-ops."""
+"""Generates text with a Llama or a Granite mixture of experts, on pallas-ops."""
 
 import argparse
 import sys
@@ -94,7 +94,7 @@ def generate(options: argparse.Namespace) -> None:
     device, sampling = jax.devices()[0], sampling_of(options)
     has_kernels = device.platform != "cpu" or options.implementation == "interpret"
     dtype = options.dtype or ("bf16" if has_kernels else "f32")
-    folder = checkpoint.locate(options.model)
+    folder = checkpoint.locate(options.model, options.quantize)
     model, tokenizer = (
         checkpoint.load_model(folder, DTYPES[dtype], options.quantize),
         hub.load_tokenizer(folder),

@@ -1,4 +1,4 @@
-"""A Llama-architecture model on pallas-ops, with a paged KV cache."""
+"""A Llama-architecture model on pallas-ops, dense or with experts, with a paged KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,21 +18,35 @@ class Config:
     eps: float
     max_positions: int
     stop_tokens: tuple[int, ...]
+    experts_per_token: int = 0
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    logit_scale: float = 1.0
 
 
 Matrix = Array | po.MarlinWeight | po.NVFP4Array
 """`[out, in]`, as checkpoints store them, but that a `MarlinWeight` is `[in, out]`."""
 
 
+class Dense(NamedTuple):
+    gate_up: list[Matrix]
+    down: Matrix
+
+
+class Experts(NamedTuple):
+    router: Array
+    gate_up: Array
+    down: Array
+
+
 class Layer(NamedTuple):
-    """`qkv` and `gate_up` are one matrix each, unless act-order keeps their parts apart."""
+    """`qkv` and a dense `gate_up` are one matrix each, unless act-order keeps their parts apart."""
 
     attention_norm: Array
     qkv: list[Matrix]
     attention_out: Matrix
     mlp_norm: Array
-    gate_up: list[Matrix]
-    down: Matrix
+    mlp: Dense | Experts
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +90,9 @@ def prefill(
     sequences = jnp.searchsorted(cu_seqlens, rows, side="right", method="compare_all") - 1
 
     def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
-        return po.varlen_attention(q, k, v, cu_seqlens, causal=True)
+        return po.varlen_attention(
+            q, k, v, cu_seqlens, causal=True, scale=model.config.attention_scale
+        )
 
     return _forward(model, tokens, sequences, rows - cu_seqlens[sequences], cache, attend)
 
@@ -87,7 +103,8 @@ def extend(model: Model, tokens: Array, starts: Array, cache: KVCache) -> tuple[
 
     def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
         by_sequence = q.reshape(*tokens.shape, *q.shape[1:])
-        return po.paged_attention(by_sequence, keys, values, cache.page_table, starts + count)
+        lengths, scale = starts + count, model.config.attention_scale
+        return po.paged_attention(by_sequence, keys, values, cache.page_table, lengths, scale=scale)
 
     sequences, offsets = jnp.divmod(jnp.arange(tokens.size), count)
     positions = starts[sequences] + offsets
@@ -96,7 +113,8 @@ def extend(model: Model, tokens: Array, starts: Array, cache: KVCache) -> tuple[
 
 
 def logits(model: Model, hidden: Array) -> Array:
-    return jnp.matmul(hidden, model.unembedding.T, preferred_element_type=jnp.float32)
+    products = jnp.matmul(hidden, model.unembedding.T, preferred_element_type=jnp.float32)
+    return products * model.config.logit_scale
 
 
 def linear(x: Array, w: Matrix) -> Array:
@@ -114,7 +132,7 @@ def _forward(
     attend: Callable[..., Array],
 ) -> tuple[Array, KVCache]:
     eps, slots = model.config.eps, cache.slots(sequences, positions)
-    residual = po.gather_rows(model.embedding, tokens)
+    residual = po.gather_rows(model.embedding, tokens) * model.config.embedding_scale
     norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
     x, layers = po.rms_norm(residual, norms[0], eps=eps), []
     for layer, next_norm, (keys, values) in zip(model.layers, norms[1:], cache.layers, strict=True):
@@ -124,10 +142,17 @@ def _forward(
         )
         x = linear(attend(q, k, v, keys, values).reshape(len(x), -1), layer.attention_out)
         x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
-        x = linear(po.silu_and_mul(*(linear(x, w) for w in layer.gate_up)), layer.down)
+        x = _feed_forward(model.config, layer.mlp, x)
         x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
         layers.append((keys, values))
     return x, cache._replace(layers=layers)
+
+
+def _feed_forward(config: Config, mlp: Dense | Experts, x: Array) -> Array:
+    if isinstance(mlp, Dense):
+        return linear(po.silu_and_mul(*(linear(x, w) for w in mlp.gate_up)), mlp.down)
+    weights, ids = po.topk_softmax(po.router_gemm(x, mlp.router), config.experts_per_token)
+    return po.fused_moe(x, weights, ids, mlp.gate_up, mlp.down)
 
 
 def _heads(config: Config, layer: Layer, x: Array) -> list[Array]:

@@ -108,7 +108,7 @@ def load(folder: Path, dtype: DTypeLike) -> Model:
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    return hub.read_config(folder, "modernbert", _SUPPORTED)
+    return hub.read_config(folder, ["modernbert"], _SUPPORTED)
 
 
 def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:

@@ -16,6 +16,10 @@ PROMPTS = (
 VOCABULARY_STRIDE = 37  # The recording keeps every 37th logit of every position.
 CHAT_MESSAGE = "Why is the sky blue?"
 
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MIXTURE_RECORDING = RECORDING.with_name("granite.npz")
+MIXTURE_TOKENS = 16
+
 ENCODER = "answerdotai/ModernBERT-base"
 ENCODER_RECORDING = RECORDING.with_name("modernbert.npz")
 ENCODER_TEXTS = (
@@ -59,6 +63,30 @@ def load(folder):
 
     torch.set_grad_enabled(False)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_small_mixture(folder):
+    """Granite's architecture and multipliers, with random weights."""
+    import torch
+    from transformers import GraniteMoeConfig, GraniteMoeForCausalLM
+
+    torch.manual_seed(0)
+    config = GraniteMoeConfig(
+        vocab_size=512,
+        hidden_size=256,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=16,
+        num_experts_per_tok=8,
+        initializer_range=0.1,
+        attention_multiplier=1 / 64,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        logits_scaling=6.0,
+    )
+    GraniteMoeForCausalLM(config).save_pretrained(folder)
 
 
 def run(model, ids):
@@ -114,6 +142,19 @@ def record():
     np.savez_compressed(RECORDING, **arrays)
 
 
+def record_mixture():
+    from transformers import AutoTokenizer
+
+    model, tokenizer, arrays = load(MIXTURE), AutoTokenizer.from_pretrained(MIXTURE), {}
+    for i, prompt in enumerate(PROMPTS):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        arrays[f"{i}.tokens"] = model.generate(
+            **inputs, max_new_tokens=MIXTURE_TOKENS, do_sample=False
+        )[0]
+        arrays[f"{i}.logits"] = run(model, inputs.input_ids[0].tolist())[1][:, ::VOCABULARY_STRIDE]
+    np.savez_compressed(MIXTURE_RECORDING, **arrays)
+
+
 def record_encoder():
     """Each text alone, so with no padding or packing."""
     import torch
@@ -129,4 +170,5 @@ def record_encoder():
 
 if __name__ == "__main__":
     record()
+    record_mixture()
     record_encoder()

@@ -101,7 +101,7 @@ def _layer(tokens: int, targets: Any) -> Workload:
 
 
 WORKLOADS = (
-    *(_router(tokens, dtype, {XLA: 1}) for dtype in (F32, BF16) for tokens in (1, 16)),
+    *(_router(tokens, dtype, {XLA: 1}) for dtype in (F32, BF16) for tokens in (1, 4, 16)),
     _topk(64, 2),
     _topk(8192, 6),
     *map(_grouped_topk, (64, 8192)),

@@ -28,15 +28,17 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def fit(cls, tokens: int) -> Self:
-        if tokens == 1:
-            return cls(1, 1, 8)
-        return cls(min(pl.next_power_of_2(tokens), 4), 2 if tokens <= 4 else 4, 2)
+        if tokens <= 4:
+            return cls(pl.next_power_of_2(tokens), 1, 8)
+        return cls(4, 4, 4) if tokens <= 16 else cls(8, 4, 1)
 
 
 def loses(x: Array, weight: Array) -> str | None:
+    """The bounds are from timings of a 256 x 7168 weight on an H200."""
+    tokens = math.prod(x.shape[:-1])
     if x.dtype == weight.dtype != jnp.float32:
-        return "XLA is faster on halves"
-    return "XLA is faster on over 64 tokens" if math.prod(x.shape[:-1]) > 64 else None
+        return None if 2 <= tokens <= 4 else "XLA is as fast on halves"
+    return "XLA is as fast on over 64 tokens" if tokens > 64 else None
 
 
 def router_gemm(x: Array, weight: Array) -> Array:

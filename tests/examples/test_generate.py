@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models
 
 from tests.examples.tiny_model import WORDS, configure, run
+from tests.support import random
 
 
 def test_prints_the_text_the_rate_and_the_implementations(folder, implementation, capsys):
@@ -88,6 +89,18 @@ def test_a_draft_model_on_the_kernels(folder, draft, options, ops, capsys):
     assert [line.split()[0] for line in lines if "cuda" in line.split()] == ["sample", *ops]
 
 
+def test_a_mixture_of_experts(folder, capsys):
+    shapes = {"router.layer": (4, 16), "input_linear": (4, 16, 16), "output_linear": (4, 16, 8)}
+    name = "model.layers.0.block_sparse_moe.{}.weight".format
+    experts = {name(part): random(*shape) / 20 for part, shape in shapes.items()}
+    save_file(experts, folder / "model-2.safetensors")
+    configure(folder, model_type="granitemoe", num_experts_per_tok=2)
+    run(folder)
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first == "a b c d e f"
+    assert sum(line.startswith("fused_moe") for line in lines) == 2
+
+
 def test_a_draft_model_with_another_vocabulary(folder, draft):
     Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>")).save(f"{draft}/tokenizer.json")
     with pytest.raises(SystemExit, match="another vocabulary"):
@@ -114,6 +127,10 @@ def test_stops_at_the_end_token(folder, dtype, capsys):
         ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quant_method 'hqq'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "unsupported bits 3"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version 'gemv'"),
+        (
+            {"model_type": "granitemoe", "quantization_config": {"quant_method": "gptq"}},
+            "unsupported quantised experts",
+        ),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"num_hidden_layers": 2}, "lack 'model.layers.1"),
         ({"max_position_embeddings": 5}, "exceed the model's context of 5"),

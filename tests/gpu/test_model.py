@@ -24,6 +24,13 @@ MODEL = os.environ.get("PALLAS_OPS_TEST_MODEL", oracle.MODEL)
 IN_F32 = pytest.mark.filterwarnings("ignore:paged_attention runs on its XLA reference")
 
 
+def prefill_then_decode(model, tokens):
+    count, cache = len(tokens) - 2, llama.empty_cache(model, 1, len(tokens))
+    prefix, cache = llama.prefill(model, tokens[:count], jnp.array([0, count]), cache)
+    rest, _ = llama.extend(model, tokens[None, count:], jnp.array([count]), cache)
+    return jnp.concatenate([prefix, rest[0]])
+
+
 @pytest.mark.parametrize(
     ("implementation", "dtype", "tolerance"),
     [
@@ -38,12 +45,6 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
     ids = hub.load_tokenizer(folder).encode(oracle.PROMPTS[2]).ids
     want, _ = oracle.run(oracle.load(folder), ids)
 
-    def prefill_then_decode(model, tokens):
-        count, cache = len(tokens) - 2, llama.empty_cache(model, 1, len(tokens))
-        prefix, cache = llama.prefill(model, tokens[:count], jnp.array([0, count]), cache)
-        rest, _ = llama.extend(model, tokens[None, count:], jnp.array([count]), cache)
-        return jnp.concatenate([prefix, rest[0]])
-
     arguments = checkpoint.load_model(folder, dtype), jnp.array(ids)
     with po.implementation(implementation), jax.default_matmul_precision("highest"):
         got = np.float32(jax.jit(prefill_then_decode)(*arguments))
@@ -57,6 +58,19 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
     assert on_kernels >= {"add_rms_norm", "apply_rope_and_cache"}
     assert dtype == jnp.float32 or on_kernels >= {"varlen_attention", "paged_attention"}
     assert implementation is None or all(d.implementation == "pallas" for d in decisions)
+
+
+def test_a_mixture_of_experts_matches_transformers(tmp_path, record_property):
+    pytest.importorskip("transformers")
+    oracle.save_small_mixture(tmp_path)
+    ids, model = list(range(200)), checkpoint.load_model(tmp_path, jnp.bfloat16)
+    _, want = oracle.run(oracle.load(tmp_path), ids)
+    with po.implementation("pallas"):
+        got = llama.logits(model, jax.jit(prefill_then_decode)(model, jnp.array(ids)))
+    record_property(
+        "relative_error", error := float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    )
+    assert error < 1e-2
 
 
 @IN_F32

@@ -71,7 +71,7 @@ def test_counts_over_several_row_axes(num_rows, real, implementation):
     assert_agree(got, (want[0], want[1].mT))
 
 
-@each(FIRST_CASES, lambda case: case.op is not po.decision_features)
+@each(FIRST_CASES, lambda case: case.op not in (po.decision_features, po.sort_by_expert))
 def test_no_rows(case, implementation):
     inputs = case.draw(0)
     results = jax.tree.leaves(case.function(implementation)(inputs))

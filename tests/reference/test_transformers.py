@@ -1,4 +1,6 @@
-"""SmolLM2, ModernBERT and the scaled rope tables against a recording of transformers."""
+"""SmolLM2, Granite, ModernBERT and the scaled rope tables against a recording of transformers."""
+
+import time
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +76,21 @@ def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, prompts,
 
 def test_the_chat_template(smollm):
     assert checkpoint.as_chat(smollm[0], oracle.CHAT_MESSAGE) == RECORDED["chat"]
+
+
+def test_granite_s_logits_and_greedy_tokens(record_property):
+    folder, recorded = checkpoint.locate(oracle.MIXTURE), np.load(oracle.MIXTURE_RECORDING)
+    model = checkpoint.load_model(folder, jnp.float32)
+    texts = [recorded[f"{i}.tokens"].tolist() for i in range(len(oracle.PROMPTS))]
+    batch, cache = decoding.Prompts.of(texts), llama.empty_cache(model, len(texts), 64)
+    logits = llama.logits(model, jax.jit(llama.prefill)(model, *batch, cache)[0])
+    for i, own in enumerate(np.split(logits, batch.cu_seqlens[1:-1])):
+        want = recorded[f"{i}.logits"]
+        got = own[: len(want), :: oracle.VOCABULARY_STRIDE]
+        record_property("logits", error := float(np.linalg.norm(got - want) / np.linalg.norm(want)))
+        assert error < 1e-4
+        assert own[len(want) - 1 : -1].argmax(-1).tolist() == texts[i][len(want) :]
+    assert f"{time.strftime('%B %d, %Y')}." in checkpoint.as_chat(folder, oracle.CHAT_MESSAGE)
 
 
 def test_modernbert_on_packed_texts(record_property):

@@ -1,7 +1,6 @@
 """Applying experts to their tokens."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -122,6 +121,6 @@ def fused_moe(
     down = check.floats("down", down, shape=(count, width, rows // 2), dtypes=[x.dtype])
     first = check.per_row("expert_offset", expert_offset, (), jnp.int32, at_least=0, at_most=2**30)
     # Sharding the experts shards these too, which tells each device where its own begin.
-    experts = first + np.arange(count, dtype=np.int32)
+    experts = first + jnp.arange(count, dtype=jnp.int32)
     arrays = x, weights, ids, gate_up, down, experts
     return dispatch(_FUSED_MOE, *arrays, implementation=implementation)

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.moe.matmul import moving
 from pallas_ops.moe.matmul import tiling as tilings
 from pallas_ops.moe.matmul.schedule import Schedule, Starts, Tile
-from pallas_ops.moe.matmul.tiling import STRIPS, Tiling
+from pallas_ops.moe.matmul.tiling import STAGED, STRIPS, Tiling
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic import hopper, threads
 from pallas_ops.mosaic.activations import silu
@@ -115,7 +115,7 @@ class _Shared(NamedTuple):
         copies = tiling.chunks * STRIPS + 1
         return cls(
             Ring.of(slots, tiling.stages, copies=copies, consumers=tiling.workers),
-            plgpu.SMEM((tiling.workers, tiling.staged, ROWS), dtype),
+            plgpu.SMEM((tiling.workers, STAGED, ROWS), dtype),
             Starts.types(groups),
         )
 

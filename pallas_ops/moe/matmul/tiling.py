@@ -12,6 +12,9 @@ STRIPS = 2
 PASS = 16
 """The tokens that a warpgroup moves at once, with 16 bytes in each thread."""
 
+STAGED = 48
+"""The tokens of a strip that leave through shared memory at once."""
+
 _SHARED_BYTES = 223 * 1024  # Of 227, as each of the small buffers takes a whole KiB.
 
 
@@ -23,14 +26,12 @@ class Tiling:
       heights: The numbers of tokens that there is code for. A tile takes the least that holds it.
       chunks: Of a stage, each `RUN` deep.
       stages: How many are in shared memory, in use or on their way.
-      staged: The tokens of a strip that leave through shared memory at once.
     """
 
     heights: tuple[int, ...]
     workers: int
     chunks: int
     stages: int = 8
-    staged: int = 32
 
     @property
     def tokens(self) -> int:
@@ -38,7 +39,7 @@ class Tiling:
 
     def within_memory(self, groups: int) -> "Tiling":
         stage = 2 * self.chunks * RUN * (self.tokens + self.workers * STRIPS * ROWS)
-        free = _SHARED_BYTES - 8 * groups - 2 * self.workers * self.staged * ROWS
+        free = _SHARED_BYTES - 8 * groups - 2 * self.workers * STAGED * ROWS
         return replace(self, stages=min(self.stages, free // stage))
 
 
@@ -47,7 +48,7 @@ def fit(rows: int, groups: int) -> Tiling:
 
     Large ones wait for the tensor cores, and are cut into even tiles with little to spare.
     """
-    likely = min(rows, 2 * pl.cdiv(rows, groups) + 8)
+    likely = min(rows, pl.cdiv(3 * rows, 2 * groups) + 8)
     if likely <= 64:
         return Tiling((PASS * pl.cdiv(likely, PASS),), workers=1, chunks=2)
-    return Tiling((64, 96, 128, 144, 160), workers=2, chunks=1)
+    return Tiling((64, 96, 128, 144), workers=2, chunks=1)

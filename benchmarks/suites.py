@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import attention, contest, matmul, moe, page, rows
+from benchmarks import attention, contest, matmul, moe, page, rows, ternary
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
@@ -33,6 +33,7 @@ SUITES = {
         attention.WORKLOADS, partial(contest.run, peers=attention.PEERS), contest.tables
     ),
     "moe": Suite(moe.WORKLOADS, partial(contest.run, peers=moe.PEERS), contest.tables),
+    "ternary": Suite(ternary.WORKLOADS, contest.run, contest.tables),
 }
 
 

@@ -37,9 +37,10 @@ def read_config(folder: Path, model_types: list[str], supported: dict[str, Any])
     """`supported` has the only value of each setting that the model implements."""
     settings = read_json(folder / "config.json")
     if settings.get("model_type") not in model_types:
+        known = " or ".join(map(repr, model_types))
         raise CheckpointError(
             f"unsupported architecture {settings.get('model_type')!r}: "
-            f"this example runs models whose config.json has model_type {' or '.join(map(repr, model_types))}"
+            f"this example runs models whose config.json has model_type {known}"
         )
     for key, value in supported.items():
         if settings.get(key, value) != value:

@@ -83,16 +83,18 @@ def empty_cache(model: Model, sequences: int, positions: int) -> KVCache:
 
 
 def prefill(
-    model: Model, tokens: Array, cu_seqlens: Array, cache: KVCache
+    model: Model,
+    tokens: Array,
+    cu_seqlens: Array,
+    cache: KVCache,
+    attention: Callable[..., Array] = po.varlen_attention,
 ) -> tuple[Array, KVCache]:
     """The final hidden states of whole prompts that lie end to end."""
     rows = jnp.arange(len(tokens))
     sequences = jnp.searchsorted(cu_seqlens, rows, side="right", method="compare_all") - 1
 
     def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
-        return po.varlen_attention(
-            q, k, v, cu_seqlens, causal=True, scale=model.config.attention_scale
-        )
+        return attention(q, k, v, cu_seqlens, causal=True, scale=model.config.attention_scale)
 
     return _forward(model, tokens, sequences, rows - cu_seqlens[sequences], cache, attend)
 

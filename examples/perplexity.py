@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -14,38 +14,58 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
+import pallas_ops as po
 from examples import checkpoint, hub, llama, matrices
 from examples.generate import SMALL
 
 
-@jax.jit
-def mean_surprise(model: llama.Model, tokens: Array) -> Array:
-    """Of each token but the first, given those before it, in nats."""
-    offsets, cache = jnp.array([0, len(tokens) - 1]), llama.empty_cache(model, 1, len(tokens))
-    hidden, _ = llama.prefill(model, tokens[:-1], offsets, cache)
-    log_probs = jax.nn.log_softmax(llama.logits(model, hidden))
-    return -jnp.take_along_axis(log_probs, tokens[1:, None], 1).mean()
+def hidden_states(model: llama.Model, tokens: Array, attention: Callable[..., Array]) -> Array:
+    offsets, cache = jnp.array([0, len(tokens)]), llama.empty_cache(model, 1, len(tokens))
+    return llama.prefill(model, tokens, offsets, cache, attention)[0]
 
 
-def measure(options: argparse.Namespace) -> None:
+def perplexity(
+    model: llama.Model, windows: np.ndarray, attention: Callable[..., Array] = po.varlen_attention
+) -> float:
+    """Of each window's tokens but the first, given those before them."""
+
+    @jax.jit
+    def mean_surprise(model: llama.Model, tokens: Array) -> Array:
+        logits = llama.logits(model, hidden_states(model, tokens[:-1], attention))
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], 1).mean()
+
+    return math.exp(np.mean([mean_surprise(model, w) for w in tqdm(windows, leave=False)]))
+
+
+def compare_formats(load: Callable[..., llama.Model], windows: np.ndarray) -> None:
+    for name in (None, *matrices.FORMATS):
+        print(f"{name or 'as stored':10} {perplexity(load(name), windows):.2f}", flush=True)
+
+
+def measure(options: argparse.Namespace, compare: Callable[..., None]) -> None:
     text, folder = options.text.read_text(encoding="utf-8-sig"), checkpoint.locate(options.model)
     ids = hub.load_tokenizer(folder).encode(text, add_special_tokens=False).ids
     count = min(len(ids) // options.context, options.windows)
     if count < 1:
         raise ValueError(f"the text has {len(ids)} tokens, and a window needs {options.context}")
-    windows = np.array(ids[: count * options.context], np.int32).reshape(count, -1)
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    print(f"{count} windows of {options.context} tokens, {jnp.dtype(dtype)} activations")
-    for name in (None, *matrices.FORMATS):
-        model = checkpoint.load_model(folder, dtype, name)
+
+    def load(quantize: str | None = None) -> llama.Model:
+        model = checkpoint.load_model(folder, dtype, quantize)
         if options.context > model.config.max_positions:
             raise ValueError(f"--context exceeds the model's, {model.config.max_positions}")
-        total = sum(float(mean_surprise(model, w)) for w in tqdm(windows, leave=False))
-        print(f"{name or 'as stored':10} {math.exp(total / count):.2f}", flush=True)
+        return model
+
+    print(f"{count} windows of {options.context} tokens, {jnp.dtype(dtype)} activations")
+    compare(load, np.array(ids[: count * options.context], np.int32).reshape(count, -1))
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(
+    arguments: Sequence[str] | None = None,
+    compare: Callable[..., None] = compare_formats,
+    description: str | None = __doc__,
+) -> None:
+    parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 file")
     add("--model", default=SMALL, help=f"Hugging Face name, or folder (default: {SMALL})")
@@ -55,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.context < 2 or options.windows < 1:
         parser.error("--context must be at least 2, and --windows at least 1")
     try:
-        measure(options)
+        measure(options, compare)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

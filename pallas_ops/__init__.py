@@ -40,15 +40,27 @@ from pallas_ops.sampling.api import (
     verify_chain_greedy,
     verify_chain_sampling,
 )
+from pallas_ops.ternary.api import (
+    HybridDecision,
+    HybridPolicy,
+    TernaryArray,
+    hybrid_attention,
+    quantize_ternary,
+    ternary_attention,
+    ternary_scores,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ExpertSort",
     "FallbackWarning",
+    "HybridDecision",
+    "HybridPolicy",
     "MarlinWeight",
     "NVFP4Array",
     "ScalarType",
+    "TernaryArray",
     "Verified",
     "add_rms_norm",
     "add_type_rows",
@@ -67,6 +79,7 @@ __all__ = [
     "gptq_marlin_repack",
     "grouped_matmul",
     "grouped_topk",
+    "hybrid_attention",
     "implementation",
     "layer_norm",
     "marlin_matmul",
@@ -75,6 +88,7 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "quantize_nvfp4",
+    "quantize_ternary",
     "rms_norm",
     "rope_cache",
     "router_gemm",
@@ -86,6 +100,8 @@ __all__ = [
     "silu_and_mul_fp8",
     "sort_by_expert",
     "swizzle_scales",
+    "ternary_attention",
+    "ternary_scores",
     "to_float16",
     "topk_softmax",
     "unswizzle_scales",

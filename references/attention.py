@@ -12,7 +12,7 @@ from .rope import apply_rope
 Window = tuple[int | None, int | None]
 """How many keys a query sees before and after its own. None is no limit."""
 
-_QUERIES = 256  # At a time, so that no array has a score for every pair of tokens.
+QUERIES = 256  # At a time, so that no array has a score for every pair of tokens.
 
 
 def boundaries(cu_seqlens: Array, tokens: int) -> Array:
@@ -67,7 +67,7 @@ def _packed(
         table = jnp.pad(rope_cache, [(0, 1), (0, 0)], constant_values=jnp.nan)
         q, k = apply_rope(q, k, position, table)
     left, right = (tokens if side is None else side for side in window)
-    count = jax.core.min_dim(_QUERIES, tokens)
+    count = jax.core.min_dim(QUERIES, tokens)
     span = jax.core.min_dim(left + count + right, tokens)
 
     @jax.checkpoint
@@ -76,7 +76,7 @@ def _packed(
         ahead, own = keys - rows[:, None], sequence[rows, None]
         is_seen = (sequence[keys] == own) & (own >= 0) & (ahead >= -left) & (ahead <= right)
         k_span, v_span = (lax.dynamic_slice_in_dim(x, keys[0], span) for x in (k, v))
-        return _attend(q[rows], k_span, v_span, is_seen, scale)
+        return attend_to(q[rows], k_span, v_span, is_seen, scale)
 
     rows = jnp.arange((tokens + count - 1) // count * count).clip(0, tokens - 1)
     out, lse = lax.map(attend, rows.reshape(-1, count))
@@ -101,7 +101,7 @@ def paged_attention(
         behind = own[:, None] - jnp.arange(len(k))
         is_seen = (behind >= 0) & (behind <= (len(k) if window is None else window))
         k, v = (jnp.where(is_seen.any(0)[:, None, None], x.astype(jnp.float32), 0) for x in (k, v))
-        return _attend(q, k, v, is_seen, scale)[0].astype(q.dtype)
+        return attend_to(q, k, v, is_seen, scale)[0].astype(q.dtype)
 
     attend = jax.vmap(one, (0, None, None, 0, 0))
     for _ in q.shape[:-4]:
@@ -109,7 +109,7 @@ def paged_attention(
     return attend(q, k_cache, v_cache, page_table, lengths)
 
 
-def _attend(q: Array, k: Array, v: Array, is_seen: Array, scale: float) -> tuple[Array, Array]:
+def attend_to(q: Array, k: Array, v: Array, is_seen: Array, scale: float) -> tuple[Array, Array]:
     """The result and the log-sum-exp of `[Q, Hq, D]`, given `[Q, K]` of the keys that each sees."""
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     # Zero times NaN is NaN. A value that is not finite moves to its key, where a mask can stop it.

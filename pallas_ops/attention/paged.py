@@ -5,7 +5,7 @@ the GPU. The rows of its `wgmma` are the queries of all the heads that share tha
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,17 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention import preparing
-from pallas_ops.attention.softmax import Softmax, mask_before, mask_from
 from pallas_ops.mosaic import hopper, indexed
 from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, filled, spread, with_sum
 from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, ceil_div, split_index
-from pallas_ops.runtime import gpu
+from pallas_ops.mosaic.softmax import Softmax, combined, mask_before, mask_from, parts_for
 
 _KEYS = 64
 _RING_BYTES = 64 * 1024  # For keys and values together. With more on its way, memory gets slower.
 _MOST_FP8_SLOTS = 3  # With a fourth and the widened copy, two blocks do not fit a multiprocessor.
-_FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
-_MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
 
 _RUNS_OF_8 = plgpu.Layout.TILED(
     plgpu.Tiling(((16, RUN), (4, RUN), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
@@ -58,7 +55,7 @@ def paged_attention(
     group, sequences = heads // key_heads, lengths.size
     row_tiles, capacity = pl.cdiv(queries * group, ROWS), page_table.shape[-1] * page_size
     most_seen = capacity if window is None else min(capacity, window + queries)
-    parts = _parts(sequences * key_heads * row_tiles, most_seen)
+    parts = parts_for(sequences * key_heads * row_tiles, most_seen)
     rows, sequences_in_pool = sequences * queries * heads, page_table.shape[-2]
 
     def kernel(
@@ -132,21 +129,8 @@ def paged_attention(
         lengths.reshape(sequences),
     )
     if parts > 1:
-        out = _combined(out.reshape(parts, rows, -1), lse[0].reshape(parts, rows, 1))
+        out = combined(out.reshape(parts, rows, -1), lse[0].reshape(parts, rows, 1))
     return out.astype(q.dtype).reshape(*q.shape[:-1], value_dim)
-
-
-def _parts(blocks: int, keys: int) -> int:
-    to_fill = min(2 * gpu.multiprocessors() // blocks, keys // _FEWEST_KEYS)
-    return min(max(to_fill, pl.cdiv(keys, _MOST_KEYS)), _MOST_PARTS)
-
-
-def _combined(outs: Array, lse: Array) -> Array:
-    """Part by part, since XLA makes one launch of that and four of the reductions."""
-    lse = jnp.broadcast_to(lse, outs.shape)
-    peak = reduce(jnp.maximum, lse, jnp.asarray(jnp.finfo(jnp.float32).min))
-    weights = [jnp.exp(part - peak) for part in lse]
-    return sum(map(jnp.multiply, outs, weights)) / jnp.maximum(sum(weights), 1)
 
 
 class _Pages(NamedTuple):

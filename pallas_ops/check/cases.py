@@ -8,6 +8,7 @@ from pallas_ops.quant import cases as quant
 from pallas_ops.rope import cases as rope
 from pallas_ops.rows import cases as rows
 from pallas_ops.sampling import cases as sampling
+from pallas_ops.ternary import cases as ternary
 
-_FAMILIES = norm, rope, activation, rows, quant, sampling, attention, moe
+_FAMILIES = norm, rope, activation, rows, quant, sampling, attention, moe, ternary
 CASES = tuple(case for family in _FAMILIES for case in family.CASES)

@@ -65,8 +65,13 @@ def routed(
     } | more
 
 
-_LONGCAT = {"bias": 0.01, "renormalize": False, "scale": 6.0, "num_real_experts": 512}
-DEEPSEEK = {"bias": 0.1, "num_groups": 8, "top_groups": 4, "scale": 2.5}
+_LONGCAT: dict[str, Any] = {
+    "bias": 0.01,
+    "renormalize": False,
+    "scale": 6.0,
+    "num_real_experts": 512,
+}
+DEEPSEEK: dict[str, Any] = {"bias": 0.1, "num_groups": 8, "top_groups": 4, "scale": 2.5}
 
 CASES = (
     Case(router_gemm, "32x1024 bf16, f32", lambda n: projected(n, 32, 1024)),

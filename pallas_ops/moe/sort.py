@@ -146,7 +146,7 @@ class _Block:
     def sort(self, table: Any, fields: Callable[..., Any], result: Sorted, scratch: Any) -> None:
         own, counted = self.own_experts, self.count()
         if table is None:
-            totals, earlier = [sum(by_warp) for by_warp in counted], [0] * len(own)
+            totals, earlier = list(map(threads.total, counted)), [0] * len(own)
         else:
             totals, earlier = self._add_up(table.at[self.item])
         offsets = threads.running_sums(totals, scratch)
@@ -156,7 +156,7 @@ class _Block:
                 threads.write(self.counters, [warp, expert], place)
                 place += count
         threads.synchronize()
-        self._place(fields, result.lists, kept=sum(threads.read_run(scratch, [0], WARPS)))
+        self._place(fields, result.lists, kept=threads.total(threads.read_run(scratch, [0], WARPS)))
 
         @pl.when(self.number == 0)
         def _() -> None:

@@ -6,7 +6,7 @@ Keys are compared as integers, of which a warp finds the largest in one instruct
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import launch
 from pallas_ops.mosaic.registers import Register
-from pallas_ops.mosaic.threads import LANES, WARPS, across_warp, warp_sums
+from pallas_ops.mosaic.threads import LANES, WARPS, across_warp, dealt, total, warp_sums
 from pallas_ops.references.moe import LARGEST, SIGMOID_EPSILON, SOFTMAX_EPSILON
 
 MOST_EXPERTS, _MOST_GROUPS = 2048, 64
@@ -66,7 +66,7 @@ def topk_softmax(
     count = logits.shape[-1]
 
     def choose(token: _Token) -> tuple[list[Register], list[Register]]:
-        experts = _dealt(count)
+        experts = dealt(count)
         values = list(map(token.logit, experts))
         peak = _peak(values)
 
@@ -75,13 +75,13 @@ def topk_softmax(
 
         share: Any = 1  # The chosen odds hold the best one, 1, so they can be normalised alone.
         if bias is not None or not renormalize:
-            share = 1 / jnp.maximum(warp_sums(_sum(map(odds, values))), 1)
+            share = 1 / jnp.maximum(warp_sums(total(map(odds, values))), 1)
         if bias is not None:
             p = (odds(value) * share for value in values)
             values = [token.biased(*pair, peak) for pair in zip(experts, p, strict=True)]
         ids = _best(_keys(values, experts, count), experts, k, filler=count)
         weights = [odds(token.logit(expert)) * share for expert in ids]
-        factor = scale / (warp_sums(_sum(weights)) + SOFTMAX_EPSILON) if renormalize else scale
+        factor = scale / (warp_sums(total(weights)) + SOFTMAX_EPSILON) if renormalize else scale
         return [w * factor for w in weights], [jnp.where(i < num_real_experts, i, -1) for i in ids]
 
     return _for_each_token("topk_softmax", choose, logits, bias, k)
@@ -94,7 +94,7 @@ def grouped_topk(
     size = count // num_groups
 
     def choose(token: _Token) -> tuple[list[Register], list[Register]]:
-        members, numbers = _dealt(size), _dealt(num_groups)
+        members, numbers = dealt(size), dealt(num_groups)
         groups = [[start + member for member in members] for start in range(0, count, size)]
         peak = _peak([token.logit(expert) for group in groups for expert in group])
 
@@ -110,11 +110,11 @@ def grouped_topk(
         kept = _best(scores, numbers, top_groups, filler=num_groups)
 
         for i, group_keys in enumerate(keys):
-            is_kept = across_warp("max", _sum((j == i).astype(jnp.int32) for j in kept)) > 0
+            is_kept = across_warp("max", total((j == i).astype(jnp.int32) for j in kept)) > 0
             keys[i] = [jnp.where(is_kept, key, _OUT) for key in group_keys]
         ids = _best([*itertools.chain(*keys)], [*itertools.chain(*groups)], k, filler=count)
         weights = list(map(p, ids))
-        factor = scale / (warp_sums(_sum(weights)) + SIGMOID_EPSILON)
+        factor = scale / (warp_sums(total(weights)) + SIGMOID_EPSILON)
         return [weight * factor for weight in weights], ids
 
     return _for_each_token("grouped_topk", choose, logits, bias, k)
@@ -126,10 +126,10 @@ def _for_each_token(
     tokens = math.prod(logits.shape[:-1])
 
     def body(block: Array, inputs: Any, results: Any) -> None:
-        row = block * WARPS + threads.warp_index()
-        chosen = choose(_Token(*inputs, jnp.minimum(row, tokens - 1)))
+        (logits, bias), row = inputs, block * WARPS + threads.warp_index()
+        chosen = choose(_Token(logits, bias, jnp.minimum(row, tokens - 1)))
         for ref, values in zip(results, chosen, strict=True):
-            for slot, value in zip(_dealt(k), values, strict=True):
+            for slot, value in zip(dealt(k), values, strict=True):
                 threads.write(ref, [row, slot], value, where=(row < tokens) & (slot < k))
 
     results = launch(
@@ -165,14 +165,9 @@ def _take_best(keys: Sequence[Register], names: Sequence[Register]) -> tuple[Any
     return best, first, [jnp.where(name != first, key, _OUT) for key, name in pairs]
 
 
-def _dealt(count: int) -> list[Register]:
-    """The numbers from 0 on, dealt to the lanes until each has as many and `count` are out."""
-    return [first + threads.lane_index() for first in range(0, count, LANES)]
-
-
-def _placed(value: Register, place: Array | int, dealt: Sequence[Register]) -> list[Register]:
-    places = _dealt(len(dealt) * LANES)
-    return [jnp.where(i == place, value, old) for i, old in zip(places, dealt, strict=True)]
+def _placed(value: Register, place: Array | int, old: Sequence[Register]) -> list[Register]:
+    places = dealt(len(old) * LANES)
+    return [jnp.where(i == place, value, x) for i, x in zip(places, old, strict=True)]
 
 
 def _keys(values: Sequence[Register], places: Sequence[Register], count: int) -> list[Register]:
@@ -195,7 +190,3 @@ def _as_float(key: Register) -> Register:
 
 def _cleaned(x: Register) -> Register:
     return jnp.where(x > -jnp.inf, jnp.minimum(x, LARGEST), -jnp.inf)
-
-
-def _sum(values: Iterable[Register]) -> Register:
-    return functools.reduce(jnp.add, values)

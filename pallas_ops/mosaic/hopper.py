@@ -57,6 +57,11 @@ def landing_for(tiled: Any, shape: tuple[int, ...] | None = None) -> Any:
     return plgpu.RefUnion(rows, tiled)
 
 
+def chunk(index: int, traced: Array) -> Any:
+    """The channels of a head's chunk. A slice may pass their end only if its start is traced."""
+    return pl.ds(traced * 0 + index * RUN, RUN)
+
+
 class Ring(NamedTuple):
     """Slots of shared memory that a producer fills and consumers empty. Turns count from 0."""
 

@@ -165,8 +165,8 @@ def value_of(register: Any) -> Any:
     return vector.extract(register.registers.item(), [], [0])
 
 
-def as_register(value: Any) -> Any:
-    is_signed = True if isinstance(value.type, ir.IntegerType) else None
+def as_register(value: Any, dtype: DTypeLike = jnp.int32) -> Any:
+    is_signed = mgpu.utils.is_signed(dtype)
     return mgpu.FragmentedArray.splat(value, (THREADS,), LAYOUT.to_mgpu(), is_signed=is_signed)
 
 

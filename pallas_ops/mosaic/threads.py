@@ -6,10 +6,11 @@ function has its twin for the interpreter. They need `launch(..., by_thread=True
 Mosaic GPU takes `where(mask, scalar, x)` for unsigned. An integer scalar must come last.
 """
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -49,6 +50,16 @@ def each(value: Array | float) -> Register:
     return plgpu.layout_cast(jnp.broadcast_to(value, (THREADS,)), LAYOUT)
 
 
+def dealt(count: int) -> list[Register]:
+    """The numbers from 0 on, dealt to the lanes until each has as many and `count` are out."""
+    return [first + lane_index() for first in range(0, count, LANES)]
+
+
+def total(values: Iterable[Register]) -> Register:
+    """The sum of a thread's own values."""
+    return functools.reduce(jnp.add, values)
+
+
 def synchronize() -> None:
     """What each thread wrote to shared memory before this, all can read after it."""
     if not gpu.is_simulated.value:
@@ -71,11 +82,11 @@ def shuffle(x: Register, lane: Register) -> Register:
     return lax.bitcast_convert_type(bits, x.dtype)
 
 
-def across_warp(reduction: Literal["min", "max"], x: Register) -> Register:
+def across_warp(reduction: Literal["min", "max", "add"], x: Register) -> Register:
     """For int32."""
 
     def simulate(x: Register) -> Register:
-        return getattr(_by_warp(x), reduction)(1).repeat(LANES)
+        return getattr(_by_warp(x), "sum" if reduction == "add" else reduction)(1).repeat(LANES)
 
     return instruction(f"redux.sync.{reduction}.s32 $0, $1, -1;", simulate, x)
 
@@ -98,6 +109,19 @@ def warp_sums(*values: Register) -> Register:
     return values[0]
 
 
+def ballot(vote: Register) -> Register:
+    """A bit for each lane of the warp, set where its vote is true."""
+    return instruction(
+        "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }",
+        lambda vote: _by_warp(vote << lane_index()).sum(1).repeat(LANES),
+        vote.astype(jnp.int32),
+    )
+
+
+def count_bits(bits: Register) -> Register:
+    return instruction("popc.b32 $0, $1;", lax.population_count, bits)
+
+
 def matches(x: Register) -> tuple[Register, Register]:
     """How many lanes before this one hold the same int32, and how many in the whole warp."""
 
@@ -105,11 +129,8 @@ def matches(x: Register) -> tuple[Register, Register]:
         is_same = _by_warp(x)[:, :, None] == _by_warp(x)[:, None]
         return (is_same.astype(jnp.int32) << jnp.arange(LANES)[None, None]).sum(2).ravel()
 
-    def count(bits: Register) -> Register:
-        return instruction("popc.b32 $0, $1;", lax.population_count, bits)
-
     same = instruction("match.any.sync.b32 $0, $1, -1;", simulate, x)
-    return count(same & ((1 << lane_index()) - 1)), count(same)
+    return count_bits(same & ((1 << lane_index()) - 1)), count_bits(same)
 
 
 def running_sums(
@@ -121,11 +142,11 @@ def running_sums(
     """
     lane, warp = lane_index(), warp_index()
     own = list(itertools.accumulate(values, add))
-    total = own[-1]
+    so_far = own[-1]
     for distance in 1, 2, 4, 8, 16:
-        total = add(total, jnp.where(lane >= distance, shuffle(total, lane - distance), 0))
-    write(scratch, [warp], total, where=lane == LANES - 1)
-    before = jnp.where(lane > 0, shuffle(total, lane - 1), 0)
+        so_far = add(so_far, jnp.where(lane >= distance, shuffle(so_far, lane - distance), 0))
+    write(scratch, [warp], so_far, where=lane == LANES - 1)
+    before = jnp.where(lane > 0, shuffle(so_far, lane - 1), 0)
     synchronize()
     for other, other_total in enumerate(read_run(scratch, [0], WARPS)[:-1]):
         before = add(before, jnp.where(warp > other, other_total, 0))
@@ -133,7 +154,7 @@ def running_sums(
 
 
 def read(ref: Any, index: Index) -> Register:
-    """`ref[index]`, with floats widened to f32."""
+    """`ref[index]`, as f32 or int32."""
     return read_run(ref, index, 1)[0]
 
 
@@ -154,7 +175,8 @@ def read_run(ref: Any, index: Index, count: int) -> list[Register]:
         pointers = (mgpu.utils.getelementptr(first, [i], element) for i in range(0, count, size))
         run, alignment = ir.VectorType.get((size,), element), size * ref.dtype.itemsize
         runs = [llvm.load(run, pointer, alignment=alignment) for pointer in pointers]
-        return [as_register(vector.extract(run, [], [i])) for run in runs for i in range(size)]
+        values = (vector.extract(run, [], [i]) for run in runs for i in range(size))
+        return [as_register(value, ref.dtype) for value in values]
 
     return list(map(_widened, gather(ref, index)))
 
@@ -167,6 +189,29 @@ def write(ref: Any, index: Index, value: Register | int, where: Register | None 
 def add(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
     """`ref[index] += value` atomically, for int32 in shared memory."""
     _update(ref, index, value, where, "add")
+
+
+def prefetch(ref: Any, index: Index) -> None:
+    """Starts `ref[index]` on its way to L2."""
+
+    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), [LAYOUT] * ref.ndim))
+    def request(_: Any, memref: Any, index: Any) -> None:
+        run_ptx("prefetch.global.L2 [$0];", "l", address(memref, index))
+
+    if not gpu.is_simulated.value:
+        request(ref, list(map(each, index)))
+
+
+def run_ptx(ptx: str, constraints: str, *operands: Any) -> None:
+    """Inside `inline_mgpu`, instructions that touch memory and have no result."""
+    clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, clobbers, has_side_effects=True)
+
+
+def shared_address(memref: Any, offset: Any) -> Any:
+    """Inside `inline_mgpu`, the 32-bit address that is `offset` bytes into shared memory."""
+    start = llvm.ptrtoint(offset.type, mgpu.utils.memref_ptr(memref))
+    return llvm.add(start, offset, llvm.IntegerOverflowFlags.none)
 
 
 def address(memref: Any, index: Sequence[Any]) -> Any:
@@ -203,4 +248,4 @@ def _by_warp(x: Register) -> Array:
 
 
 def _widened(x: Register) -> Register:
-    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)

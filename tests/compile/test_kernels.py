@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from benchmarks.timing import Repeatable
 from pallas_ops.check.case import Case
 from pallas_ops.moe.cases import routed
 from pallas_ops.rows.cases import typed
+from pallas_ops.ternary import cases as ternary
 from tests.kernels import shapes
 from tests.support import (
     FIRST_CASES,
@@ -34,6 +36,8 @@ PREPARED = {
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
+    "ternary_attention 1/1 x 200 f16, float": (1, 1024),  # The padded queries.
+    "ternary_attention 2/1 x 80 f32, float": (3, 14000),  # Those, and the values in three terms.
     "sort_by_expert": (0, 16),  # Each block's counts.
     "fused_moe": (1, 1700),  # The experts' ids, and the sorted slots' activations and results.
 }
@@ -132,6 +136,15 @@ def test_a_layer_of_experts_takes_memory_linear_in_its_slots(implementation, h10
     memory = jax.jit(case.function(implementation)).lower(types).compile().memory_analysis()
     needed = 2 * tokens * k * (width + inner)
     assert memory.temp_size_in_bytes < needed * (1.01 if implementation == "pallas" else 6)
+
+
+@pytest.mark.parametrize(("implementation", "row_bytes"), [("pallas", 0), ("xla", 2**17)])
+def test_a_ternary_prefill_takes_memory_linear_in_its_length(implementation, row_bytes, h100s):
+    tokens, sharding = 2**16, make_single_device_sharding(h100s[0])
+    arguments = partial(ternary.attended, 1, tokens, tokens, (32, 8), 128, causal=True)
+    case = Case(ternary.ternary_attention, "", lambda _: arguments())
+    program = jax.jit(case.function(implementation)).lower(case.types(1, sharding)).compile()
+    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * tokens + 1024
 
 
 @pytest.mark.parametrize("window", [None, 64])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from examples import checkpoint, llama, perplexity
+from examples import checkpoint, llama, perplexity, ternary
 from tests.checkpoints import awq_tensors, gptq_tensors, random_layer
 from tests.examples.tiny_model import configure, run
 
@@ -107,3 +107,13 @@ def test_perplexity(folder, capsys, monkeypatch):
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(1 + 7 / np.e**4, abs=0.01)
     with pytest.raises(SystemExit, match="has 9 tokens, and a window needs 1024"):
         perplexity.main([str(folder / "text"), "--model", str(folder)])
+
+
+def test_the_cost_of_ternary_keys(folder, capsys, monkeypatch):
+    """The layer adds too little for its attention to matter to the perplexity."""
+    monkeypatch.setattr(ternary, "CALIBRATIONS", {"percentile": 50})
+    (folder / "text").write_text("a b c d e f g g g")
+    ternary.main([str(folder / "text"), "--model", str(folder), "--context", "7"])
+    rows = [line.split()[2:] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[:2] for row in rows] == [["ternary", "50%"], ["float", "50%"]]
+    assert [float(row[3]) for row in rows] == pytest.approx([1 + 7 / np.e**4] * 2, abs=0.01)

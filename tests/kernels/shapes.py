@@ -14,6 +14,7 @@ from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
 from pallas_ops.rope.cases import cached, rope
 from pallas_ops.rows.cases import gathered, typed
+from pallas_ops.ternary import cases as ternary
 
 rows = st.integers(1, 19)
 _dtypes = st.sampled_from([BF16, F16, F32])
@@ -77,7 +78,7 @@ def _attention_case(draw, op, arguments, more, **strategies):
 
 
 @st.composite
-def _moe_case(draw, op, arguments, more=(1,), traits=None, **strategies):
+def _drawn_case(draw, op, arguments, more=(1,), traits=None, **strategies):
     """There are one of `more` times as many rows."""
     options = {name: draw(strategy) for name, strategy in strategies.items()}
     times = draw(st.sampled_from(more))
@@ -91,9 +92,24 @@ def _in_groups(rows, size, num_groups, top_groups, k, **options):
     return moe.scored(rows, size * num_groups, min(k, size * top_groups), **groups, **options)
 
 
+def _to_ternary_keys(arguments, rows, queries, keys, key_heads, group, dim, dtype, **options):
+    heads = key_heads * group, key_heads
+    return arguments(1 + rows % 3, queries, keys, heads, dim, dtype, **options)
+
+
 _halves = st.sampled_from([BF16, F16])
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
+
+_ternary = {
+    "queries": st.integers(1, 50),
+    "keys": st.integers(1, 250),
+    "key_heads": st.integers(1, 2),
+    "group": st.integers(1, 3),
+    "dim": st.integers(8, 256),
+    "is_shared": st.booleans(),
+    "causal": st.booleans(),
+}
 
 CASES = {
     "rms_norm": _case(po.rms_norm, rms, width=_norm_widths),
@@ -145,7 +161,7 @@ CASES = {
         stored=st.sampled_from([None, None, E5M2]),
         window=st.none() | st.integers(0, 200),
     ),
-    "router_gemm": _moe_case(
+    "router_gemm": _drawn_case(
         po.router_gemm,
         moe.projected,
         experts=st.integers(1, 20),
@@ -153,7 +169,7 @@ CASES = {
         dtype=_dtypes,
         weight_dtype=_dtypes,
     ),
-    "topk_softmax": _moe_case(
+    "topk_softmax": _drawn_case(
         po.topk_softmax,
         moe.scored,
         experts=st.integers(40, 900),
@@ -161,7 +177,7 @@ CASES = {
         dtype=_dtypes,
         renormalize=st.booleans(),
     ),
-    "grouped_topk": _moe_case(
+    "grouped_topk": _drawn_case(
         po.grouped_topk,
         _in_groups,
         size=st.integers(2, 70),
@@ -170,11 +186,11 @@ CASES = {
         k=st.integers(1, 12),
         dtype=_dtypes,
     ),
-    "sort_by_expert": _moe_case(
+    "sort_by_expert": _drawn_case(
         po.sort_by_expert, moe.chosen, (1, 23), experts=st.integers(1, 700), k=st.integers(1, 9)
     ),
     "shared_expert_gate": _case(po.shared_expert_gate, moe.gated, width=_norm_widths),
-    "grouped_matmul": _moe_case(
+    "grouped_matmul": _drawn_case(
         po.grouped_matmul,
         moe.grouped,
         (1, 7, 40),
@@ -183,7 +199,7 @@ CASES = {
         n=st.integers(1, 300),
         dtype=_halves,
     ),
-    "fused_moe": _moe_case(
+    "fused_moe": _drawn_case(
         po.fused_moe,
         moe.routed,
         (1, 9),
@@ -193,6 +209,27 @@ CASES = {
         width=st.integers(16, 300),
         inner=st.integers(16, 200),
         dtype=_halves,
+    ),
+    "quantize_ternary": _drawn_case(
+        ternary.quantize_ternary,
+        ternary.floats,
+        dim=st.integers(1, 1024),
+        dtype=_dtypes,
+        calibration=st.sampled_from(["absmax", "percentile", "meanstd", "manual"]),
+        param=st.floats(0, 1, width=16),
+    ),
+    "ternary_scores": _drawn_case(
+        ternary.ternary_scores, partial(_to_ternary_keys, ternary.scored), dtype=_dtypes, **_ternary
+    ),
+    "ternary_attention": _drawn_case(
+        ternary.ternary_attention,
+        partial(_to_ternary_keys, ternary.attended),
+        traits={"rounds_weights": True},
+        dtype=_halves,
+        value_dim=st.integers(8, 256),
+        is_cache=st.booleans(),
+        float_queries=st.booleans(),
+        **_ternary,
     ),
     "apply_rope": _rope_case(po.apply_rope, rope),
     "apply_rope_and_cache": _rope_case(

@@ -26,7 +26,7 @@ CACHED = {
 YARN = {"rope_type": "yarn", "factor": 2.0}
 KEY, IDS, PROBS = jax.random.key(0), jnp.zeros((4, 2), jnp.int32), jnp.ones((4, 2, 8))
 CHAIN = {"candidates": IDS, "target_probs": PROBS, "uniform": X[:, :2], "uniform_final": W[:4]}
-EXPERTS = jnp.ones((2, 4, 256))
+EXPERTS, TRITS = jnp.ones((2, 4, 256)), po.quantize_ternary(Q)
 WORDS, FP4 = jnp.zeros((2, 64), jnp.int32), po.quantize_nvfp4(X)
 
 
@@ -60,7 +60,26 @@ def in_groups(k=2, **changes):
     return po.grouped_topk(X, k, **{"bias": W, "num_groups": 8, "top_groups": 2} | changes)
 
 
+def ternary(**changes):
+    return po.ternary_attention(**{"q": Q, "keys": TRITS, "v": Q} | changes)
+
+
 BAD_VALUES = {
+    "quantize_ternary: calibration must be one of": lambda: po.quantize_ternary(
+        X, calibration="max"
+    ),
+    "quantize_ternary: param must be given": lambda: po.quantize_ternary(X, calibration="manual"),
+    "quantize_ternary: param must be at most 1": lambda: po.quantize_ternary(X, param=70),
+    "ternary_scores: keys must be .keys, heads, 4.": lambda: po.ternary_scores(Q[..., :4], TRITS),
+    "ternary_attention: keys must have a number of heads": lambda: ternary(q=Q[:, :1]),
+    "ternary_attention: keys must have planes of shape": lambda: ternary(
+        keys=dataclasses.replace(TRITS, dim=40)
+    ),
+    "ternary_attention: v must have the axes": lambda: ternary(v=Q[:3]),
+    "ternary_attention: offset must come with causal": lambda: ternary(offset=3),
+    "ternary_attention: lengths must broadcast": lambda: ternary(lengths=AT),
+    "hybrid_attention: k must have shape": lambda: po.hybrid_attention(Q, TRITS, Q[:3], Q),
+    "HybridPolicy: mode must be one of": lambda: po.HybridPolicy(mode="fast"),
     "router_gemm: weight must be .experts, 256.": lambda: po.router_gemm(X, X.T),
     "topk_softmax: k must be at most the 256 experts, got 257": lambda: po.topk_softmax(X, 257),
     "topk_softmax: k must be positive": lambda: po.topk_softmax(X, 0),
@@ -165,6 +184,7 @@ BAD_VALUES = {
 }
 
 BAD_TYPES = {
+    "ternary_attention: keys must be of type TernaryArray": lambda: ternary(keys=Q),
     "topk_softmax: k must be a static integer": lambda: jax.jit(po.topk_softmax)(X, 2),
     "fused_moe: gate_up must be bfloat16, got float32": lambda: layer(x=X.astype("bfloat16")),
     "rms_norm: x must be bfloat16 or float16 or float32, got int32": lambda: po.rms_norm(AT, W[:4]),

@@ -11,8 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention import preparing
 from pallas_ops.attention.varlen.plan import Item, Plan
-from pallas_ops.attention.varlen.shared import Shared, chunk
-from pallas_ops.mosaic.hopper import RUN, Ring
+from pallas_ops.attention.varlen.shared import Shared
+from pallas_ops.mosaic.hopper import RUN, Ring, chunk
 from pallas_ops.runtime import gpu
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -74,8 +73,3 @@ class Shared(NamedTuple):
             v=stream(values, shape.slots, math.prod(squares), is_prepared=True),
             out=None if out_dtype == jnp.float32 else runs(out, out_dtype),
         )
-
-
-def chunk(index: int, traced: Array) -> Any:
-    """The channels of a head's chunk. A slice may pass their end only if its start is traced."""
-    return pl.ds(traced * 0 + index * RUN, RUN)

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention.softmax import Softmax, mask_before, mask_from
 from pallas_ops.attention.varlen.plan import Item, Plan
-from pallas_ops.attention.varlen.shared import Shared, chunk
+from pallas_ops.attention.varlen.shared import Shared
 from pallas_ops.mosaic import hopper, indexed
-from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, filled, spread, with_sum
+from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, chunk, filled, spread, with_sum
 from pallas_ops.mosaic.launch import ceil_div
+from pallas_ops.mosaic.softmax import Softmax, mask_before, mask_from
 
 
 @dataclass(frozen=True)

@@ -132,13 +132,18 @@ class _Block:
 
     def share_registers(self, *, is_worker: bool) -> None:
         if self.tiling.workers > 1:
-            count, action = (216, "increase") if is_worker else (72, "decrease")
-            plgpu.set_max_registers(count, action=action)
+            plgpu.set_max_registers(
+                216 if is_worker else 72, action="increase" if is_worker else "decrease"
+            )
 
     def fetch(self, x: Any, sources: Any, tile: Tile, first_turn: Array) -> Array:
         """The copies of the matrix fill what lies outside it with zeros."""
         tiling, ring, end = self.tiling, self.shared.ring, first_turn + self._steps(tile)
-        rows, (x_stages, (landings, *_)) = self._rows(sources, tile, tiling.tokens), ring.slots
+        rows, x_stages, landings = (
+            self._rows(sources, tile, tiling.tokens),
+            ring.slots[0],
+            ring.slots[1][0],
+        )
 
         @pl.loop(first_turn, end)
         def _(turn: Array) -> None:
@@ -174,7 +179,7 @@ class _Block:
                 moving.scatter(y, rows, column, result, self.shared.staged.at[worker])
 
         heights = self.tiling.heights
-        too_low = sum((tile.count > height).astype(jnp.int32) for height in heights[:-1])
+        too_low = sum((tile.size > height).astype(jnp.int32) for height in heights[:-1])
         lax.switch(too_low, [partial(at_height, height) for height in heights])
         return end
 
@@ -221,8 +226,8 @@ class _Block:
 
     def _rows(self, table: Any, tile: Tile, count: int) -> list[Register]:
         def row(token: Register) -> Register:
-            row = self.first_row + tile.row + jnp.minimum(token, tile.count - 1)
+            row = self.first_row + tile.row + jnp.minimum(token, tile.size - 1)
             row = row if table is None else threads.read(table, [row])
-            return jnp.where(token < tile.count, row, -1)
+            return jnp.where(token < tile.size, row, -1)
 
         return list(map(row, moving.token_index(count)))

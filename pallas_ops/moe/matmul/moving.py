@@ -19,6 +19,7 @@ from pallas_ops.moe.matmul.tiling import PASS
 from pallas_ops.mosaic import hopper, threads
 from pallas_ops.mosaic.hopper import MATRIX, RUN
 from pallas_ops.mosaic.registers import LAYOUT, Register, thread_index, value_of
+from pallas_ops.mosaic.threads import run_ptx, shared_address
 from pallas_ops.runtime import compat, gpu
 
 PIECE = 8
@@ -46,11 +47,11 @@ def start_gather(ref: Any, rows: Sequence[Register], column: Array, target: Any)
     )
     def gather(_: Any, source: Any, target: Any, rows: Any, column: Any, *others: Any) -> None:
         offset, size = map(value_of, others)
-        place = _shared_address(target, offset)
+        place = shared_address(target, offset)
         for i, row in enumerate(rows):
             copy = f"cp.async.cg.shared.global [$1 + {i * _PASS_BYTES}], [$2], 16, $3;"
             operands = value_of(row), place, threads.address(source, [row, column]), size
-            _run(f"{{ .reg .pred p; setp.ge.s32 p, $0, 0; @p {copy} }}", "r,r,l,r", *operands)
+            run_ptx(f"{{ .reg .pred p; setp.ge.s32 p, $0, 0; @p {copy} }}", "r,r,l,r", *operands)
 
     own = _own_column(column)
     size = jnp.where(own < ref.shape[1], threads.each(2 * PIECE), 0)
@@ -62,7 +63,7 @@ def finish_gathers(pending: int) -> None:
     if gpu.is_simulated.value:
         return plgpu.commit_smem()
     ptx = f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;"
-    plgpu.inline_mgpu()(lambda _: _run(ptx, ""))()
+    plgpu.inline_mgpu()(lambda _: run_ptx(ptx, ""))()
 
 
 def scatter(ref: Any, rows: Sequence[Register], column: Array, result: Array, stage: Any) -> None:
@@ -77,7 +78,7 @@ def scatter(ref: Any, rows: Sequence[Register], column: Array, result: Array, st
     def store(
         _: Any, target: Any, stage: Any, result: Any, rows: Any, column: Any, *offsets: Any
     ) -> None:
-        to_write, to_read = (_shared_address(stage, value_of(offset)) for offset in offsets)
+        to_write, to_read = (shared_address(stage, value_of(offset)) for offset in offsets)
         i32, at_once = ir.IntegerType.get_signless(32), stage.type.shape[0] // PASS
         matrices = result.registers.reshape(len(rows), 4)
         for first in range(0, len(rows), at_once):
@@ -86,7 +87,7 @@ def scatter(ref: Any, rows: Sequence[Register], column: Array, result: Array, st
             for slot, i in passes:
                 place = f"[$0 + {slot * _PASS_BYTES}]"
                 ptx = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {place}, {{$1, $2, $3, $4}};"
-                _run(ptx, "r,r,r,r,r", to_write, *(llvm.bitcast(i32, x) for x in matrices[i]))
+                run_ptx(ptx, "r,r,r,r,r", to_write, *(llvm.bitcast(i32, x) for x in matrices[i]))
             mgpu.warpgroup_barrier()
             for slot, i in passes:
                 ptx = (
@@ -95,7 +96,7 @@ def scatter(ref: Any, rows: Sequence[Register], column: Array, result: Array, st
                     "@p st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"
                 )
                 place = threads.address(target, [rows[i], column])
-                _run(ptx, "r,r,l", value_of(rows[i]), to_read, place)
+                run_ptx(ptx, "r,r,l", value_of(rows[i]), to_read, place)
 
     # Lane 8m + i names token i of matrix m, and a warp's matrices go down and then across.
     lane, own = threads.lane_index(), _own_column(column)
@@ -129,13 +130,3 @@ def _own_offset() -> Register:
 def _swizzled(token: Register, piece: Register) -> Register:
     """In bytes."""
     return 2 * (token * RUN + (piece ^ token & 7) * PIECE)
-
-
-def _shared_address(memref: Any, offset: Any) -> Any:
-    start = llvm.ptrtoint(offset.type, mgpu.utils.memref_ptr(memref))
-    return llvm.add(start, offset, llvm.IntegerOverflowFlags.none)
-
-
-def _run(ptx: str, constraints: str, *operands: Any) -> None:
-    clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, clobbers, has_side_effects=True)

@@ -16,11 +16,11 @@ from pallas_ops.mosaic.registers import THREADS, thread_index
 
 
 class Tile(NamedTuple):
-    """`count` rows of a group from `row` on, and the `column`th tile of its columns."""
+    """`size` rows of a group from `row` on, and the `column`th tile of its columns."""
 
     group: Array
     row: Array
-    count: Array
+    size: Array
     column: Array
 
 

@@ -1,15 +1,20 @@
 """The online softmax of a warpgroup's 64 queries, a block of keys at a time."""
 
 import math
+from functools import reduce
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic.hopper import MATRIX, ROWS, filled, spread
+from pallas_ops.runtime import gpu
 
 _NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
+_FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
+_MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
 
 
 class Softmax(NamedTuple):
@@ -44,6 +49,20 @@ def mask_before(scores: Array, first: Array) -> Array:
 
 def mask_from(scores: Array, stop: Array) -> Array:
     return jnp.where(_columns(scores) < spread(stop, scores), scores, -jnp.inf)
+
+
+def parts_for(blocks: int, keys: int) -> int:
+    """How many parts to cut the keys into, when `blocks` would each take them all."""
+    to_fill = min(2 * gpu.multiprocessors() // blocks, keys // _FEWEST_KEYS)
+    return min(max(to_fill, pl.cdiv(keys, _MOST_KEYS)), _MOST_PARTS)
+
+
+def combined(outs: Array, lse: Array) -> Array:
+    """The parts' results as one. XLA makes one launch of these loops, and four of reductions."""
+    lse = jnp.broadcast_to(lse, outs.shape)
+    peak = reduce(jnp.maximum, lse, jnp.asarray(jnp.finfo(jnp.float32).min))
+    weights = [jnp.exp(part - peak) for part in lse]
+    return sum(map(jnp.multiply, outs, weights)) / jnp.maximum(sum(weights), 1)
 
 
 def _columns(scores: Array) -> Array:

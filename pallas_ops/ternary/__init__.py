@@ -1,0 +1,1 @@
+"""Attention to keys that are stored as two bit planes."""

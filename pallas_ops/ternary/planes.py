@@ -1,0 +1,91 @@
+"""Reading a key's bit planes, and unpacking a block of keys for the tensor cores."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import hopper, threads
+from pallas_ops.mosaic.hopper import RUN
+from pallas_ops.mosaic.registers import LAYOUT, Register, thread_index, value_of
+from pallas_ops.runtime import gpu
+
+KEYS = 64
+"""In a block. Two threads share a key, and take half of its words each."""
+
+UNIT = 2
+"""What a trit of 1 unpacks to. It has a single bit set, the same one in bf16 and f16."""
+
+
+class Planes(NamedTuple):
+    """Keys as `[items, keys, heads, words]`, or in a kernel a thread's words of one."""
+
+    plus: Any
+    minus: Any
+    scales: Any
+
+    def flattened(self) -> Self:
+        planes = (x.reshape(-1, *x.shape[-3:]) for x in self[:2])
+        return self._make([*planes, self.scales.reshape(-1, *self.scales.shape[-2:])])
+
+    def read(self, index: threads.Index, count: int, half: Register | None = None) -> Self:
+        """`count` words of a key: all, or one `half`. Past its last word, that one repeats."""
+        words, first = self.plus.shape[-1], 0 if half is None else half * count
+
+        def run(ref: Any) -> list[Register]:
+            if half is None or words == 2 * count:
+                return threads.read_run(ref, [*index, first], count)
+            places = (jnp.minimum(first + i, words - 1) for i in range(count))
+            return [threads.read(ref, [*index, place]) for place in places]
+
+        return self._make([run(self.plus), run(self.minus), threads.read(self.scales, index)])
+
+    def prefetch(self, index: threads.Index) -> None:
+        for ref in self:
+            threads.prefetch(ref, [*index, 0][: ref.ndim])
+
+
+def own_part() -> tuple[Register, Register]:
+    """The thread's key in a block, and its half."""
+    thread = thread_index()
+    return (thread >> 5) * 16 + (thread & 15), thread >> 4 & 1
+
+
+def unpack(own: Planes, target: Any) -> None:
+    """Writes `UNIT` times the trits to `[KEYS, channels]` of swizzled shared memory."""
+    pairs = [pair for words in zip(own.plus, own.minus, strict=True) for pair in _pairs(*words)]
+    if gpu.is_simulated.value:
+        halves = lax.bitcast_convert_type(jnp.stack(pairs, 1), target.dtype)
+        target[...] = halves.reshape(4, 2, 16, -1).swapaxes(1, 2).reshape(target.shape)
+        return
+
+    pieces, (key, half) = len(pairs) // 4, own_part()
+    tiles = plgpu.RefType(hopper.swizzled(RUN, target.dtype))
+
+    @plgpu.inline_mgpu(arg_types=(tiles, [LAYOUT] * pieces, [LAYOUT] * len(pairs)))
+    def store(_: Any, memref: Any, offsets: Sequence[Any], pairs: Sequence[Any]) -> None:
+        for i, offset in enumerate(offsets):
+            place = threads.shared_address(memref, value_of(offset))
+            values = map(value_of, pairs[4 * i : 4 * i + 4])
+            threads.run_ptx("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", "r,r,r,r,r", place, *values)
+
+    def offset(piece: Register) -> Register:
+        """Of 16 bytes of the key. A tile has eight keys, and eight pieces of each."""
+        tile = (key >> 3) * (target.shape[1] // RUN) + (piece >> 3)
+        return 16 * (tile * 64 + (key & 7) * 8 + ((piece ^ key) & 7))
+
+    store(target, [offset(half * pieces + i) for i in range(pieces)], pairs)
+
+
+def _pairs(plus: Register, minus: Register) -> list[Register]:
+    """A word's 32 trits in pairs of halves, for a shift and a mask each.
+
+    A half is its sign, then whether it is nonzero, then 14 zeros. So the planes are first woven
+    into such two-bit fields, with the even trits in the low half of a word and the odd in the high.
+    """
+    nonzero, evens, low = plus ^ minus, 0x55555555, 0xFFFF
+    even, odd = nonzero & evens | minus << 1 & ~evens, nonzero >> 1 & evens | minus & ~evens
+    woven = even & low | odd << 16, even >> 16 & low | odd & ~low
+    return [word << 14 - 2 * i & ~0x3FFF3FFF for word in woven for i in range(8)]

@@ -191,17 +191,6 @@ def add(ref: Any, index: Index, value: Register | int, where: Register | None = 
     _update(ref, index, value, where, "add")
 
 
-def prefetch(ref: Any, index: Index) -> None:
-    """Starts `ref[index]` on its way to L2."""
-
-    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), [LAYOUT] * ref.ndim))
-    def request(_: Any, memref: Any, index: Any) -> None:
-        run_ptx("prefetch.global.L2 [$0];", "l", address(memref, index))
-
-    if not gpu.is_simulated.value:
-        request(ref, list(map(each, index)))
-
-
 def run_ptx(ptx: str, constraints: str, *operands: Any) -> None:
     """Inside `inline_mgpu`, instructions that touch memory and have no result."""
     clobbers = ",".join(filter(None, [constraints, "~{memory}"]))

@@ -26,10 +26,10 @@ from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, ceil_div, split_index
 from pallas_ops.mosaic.softmax import Softmax, combined, mask_before, mask_from, parts_for
 from pallas_ops.references.ternary import QUERY_THRESHOLD
 from pallas_ops.runtime import gpu
-from pallas_ops.ternary.planes import KEYS, UNIT, Planes, own_part, unpack
+from pallas_ops.ternary.planes import KEYS, UNIT, Planes, own_part, own_words, unpack
 
 _TERMS = 3  # The bf16 numbers that add up to any f32.
-_PREFETCH_STEPS = 3
+_RUN_WORDS = 4  # The copy engine moves whole runs of 16 bytes.
 _SLOTS = {True: 3, False: 2}
 
 
@@ -63,7 +63,11 @@ def ternary_attention(
     q, v = _padded(q, RUN).reshape(rows, -1), _padded(v, 8).reshape(items, keys, key_heads, -1)
     v = jnp.concatenate(_terms(v, _exactly_rounded))
     lead = KEYS * gpu.is_simulated.value  # The interpreter cannot copy from before an array.
-    v = jnp.pad(v, [(0, 0), (lead, 0), (0, 0), (0, 0)])
+    v, words = jnp.pad(v, [(0, 0), (lead, 0), (0, 0), (0, 0)]), plus.shape[-1]
+
+    def by_key(x: Array, words: int) -> Array:
+        x = _padded(x.reshape(-1, keys, key_heads * words), _RUN_WORDS)
+        return jnp.pad(x, [(0, 0), (lead, 0), (0, 0)])
 
     def kernel(q: Any, planes: Planes, v: Any, limits: Any, *results: Any, shared: _Shared) -> None:
         index, key_head = split_index(lax.axis_index("block"), key_heads)
@@ -79,7 +83,7 @@ def ternary_attention(
         most = ceil_div(all_steps, parts)
         steps = jnp.clip(all_steps - part * most, 0, most)
         first = stop - (all_steps - part * most) * KEYS
-        block = _Block(shared, planes, v, item, key_head, first, steps, lead, scale, row_tiles == 1)
+        block = _Block(shared, planes, v, item, key_head, first, steps, lead, scale, words)
 
         query, in_group = split_index(top + hopper.row_index(), group)
         row = (item * queries + query) * heads + key_head * group + in_group
@@ -100,12 +104,12 @@ def ternary_attention(
     out, *lse = plgpu.kernel(
         kernel,
         out_type=types,
-        scratch_types={"shared": _Shared.types(q, v, items, float_queries, row_tiles == 1)},
+        scratch_types={"shared": _Shared.types(q, v, items, words, float_queries, row_tiles == 1)},
         grid=(items * parts * row_tiles * key_heads,),
         grid_names=("block",),
         kernel_name="ternary_attention",
         compiler_params=WITH_GIVEN_LAYOUTS,
-    )(q, Planes(plus, minus, scales).flattened(), v, limits)
+    )(q, Planes(by_key(plus, words), by_key(minus, words), by_key(scales, 1)), v, limits)
     if parts > 1:
         out = combined(out.reshape(parts, rows, -1), lse[0].reshape(parts, rows, 1))
     return out[:, :value_dim].astype(dtype).reshape(*batch, queries, heads, value_dim)
@@ -142,21 +146,32 @@ class _Shared(NamedTuple):
     keys: Any
     scales: Any
     values: Any
+    planes: Planes
     is_full: Any
+    has_first_keys: Any
 
     @classmethod
-    def types(cls, q: Array, v: Array, items: int, float_queries: bool, streams: bool) -> Self:
+    def types(
+        cls, q: Array, v: Array, items: int, words: int, float_queries: bool, streams: bool
+    ) -> Self:
         def tiled(dtype: Any, *shape: int) -> Any:
             return plgpu.SMEM(shape, dtype, transforms=hopper.swizzled(RUN, dtype))
 
         is_wide, slot = q.dtype == jnp.float32, (len(v) // items, pl.cdiv(v.shape[-1], RUN))
         dtype, slots = jnp.bfloat16 if is_wide else q.dtype, _SLOTS[streams]
+
+        def landing(words: int, dtype: Any) -> Any:
+            width = words + _RUN_WORDS - math.gcd(words, _RUN_WORDS)
+            return plgpu.SMEM((slots + 1, KEYS, width + -width % _RUN_WORDS), dtype)
+
         return cls(
             tiled(dtype, _TERMS if is_wide and float_queries else 1, ROWS, q.shape[1]),
             tiled(dtype, KEYS, q.shape[1]),
             plgpu.SMEM((KEYS,), jnp.float32),
             hopper.landing_for(tiled(v.dtype, slots, *slot, KEYS, RUN)),
-            plgpu.Barrier(num_arrivals=math.prod(slot), num_barriers=slots),
+            Planes(landing(words, jnp.uint32), landing(words, jnp.uint32), landing(1, jnp.float32)),
+            plgpu.Barrier(num_arrivals=math.prod(slot) + len(Planes._fields), num_barriers=slots),
+            plgpu.Barrier(num_arrivals=len(Planes._fields)),
         )
 
 
@@ -166,7 +181,7 @@ class _Block:
 
     Attributes:
       lead: The rows of `v` before key 0.
-      streams: Whether no other block reads these keys, so that they come from memory and not L2.
+      words: Of a key, in each plane.
     """
 
     shared: _Shared
@@ -178,24 +193,26 @@ class _Block:
     steps: Array
     lead: int
     scale: float
-    streams: bool
+    words: int
 
     def start(self, q: Any, rows: Array, float_queries: bool) -> None:
-        own, queries = self._read_keys(0), indexed.load_rows(q, rows)
-        pl.loop(0, jnp.minimum(self.steps, self.shared.is_full.shape[0]))(self._fetch_values)
+        slots = self.shared.is_full.shape[0]
+        self._fetch_keys(0, slots, self.shared.has_first_keys)
+        pl.loop(0, jnp.minimum(self.steps, slots))(self._fetch)
+        queries = indexed.load_rows(q, rows)
         if not float_queries:
             wide = queries.astype(jnp.float32)
             trits = jnp.where(jnp.abs(wide) > QUERY_THRESHOLD, jnp.where(wide > 0, 1.0, -1.0), 0)
             queries = trits.astype(self.shared.queries.dtype)
         for i, term in enumerate(_terms(queries)):
             self.shared.queries[i] = term
-        self._write_keys(own)
+        plgpu.barrier_wait(self.shared.has_first_keys)
+        self._unpack_keys(slots)
         plgpu.commit_smem()
 
     def attend(self, stops: Any, step: Array, state: tuple[Softmax, Array]) -> Any:
         """`stops` has the first key that the block's top row does not see, and that of each row."""
         (softmax, values), slots = state, self.shared.is_full.shape[0]
-        later = self._read_keys(step + 1)
         scores = self._masked(self._scores(), self.first + step * KEYS, stops)
         softmax, weights, fade = softmax.add(scores, math.log(2))
         values *= spread(fade, values)
@@ -210,13 +227,13 @@ class _Block:
                 if i + j < len(terms):
                     total.add(terms[i], block.at[j, chunk], slice(chunk * RUN, (chunk + 1) * RUN))
             threads.synchronize()  # Every warp is done with this step's keys.
-            self._write_keys(later)
+            self._unpack_keys(slot)
             return total.read()
 
         # The tensor cores truncate as they add, which a long sum in f32 would show.
         values = values + with_sum(values.shape, apply) if is_exact else with_sum(values, apply)
         plgpu.commit_smem()
-        pl.when(step + slots < self.steps)(partial(self._fetch_values, step + slots))
+        pl.when(step + slots < self.steps)(partial(self._fetch, step + slots))
         return softmax, values
 
     def _scores(self) -> Array:
@@ -242,32 +259,31 @@ class _Block:
         cuts = stops[0] < key + KEYS
         return lax.cond(cuts, lambda x: mask_from(x, stops[1] - key), lambda x: x, scores)
 
-    def _read_keys(self, step: Array | int) -> Planes:
-        (key, half), (items, keys, *_) = own_part(), self.planes.plus.shape
-
-        def index(step: Array | int) -> threads.Index:
-            own = jnp.clip(self.first + step * KEYS + key, 0, keys - 1)
-            return [lax.rem(self.item, items), own, self.head]
-
-        words = self.shared.keys.shape[1] // RUN
-        own = self.planes.read(index(step), words, half)
-        if self.streams:
-            self.planes.prefetch(index(step + _PREFETCH_STEPS))
-        return own
-
-    def _write_keys(self, own: Planes) -> None:
-        unpack(own, self.shared.keys)
-        key, half = own_part()
+    def _unpack_keys(self, slot: Array | int) -> None:
+        (plus, minus, scales), (key, half) = self.shared.planes, own_part()
+        first, count = self.head * self.words & _RUN_WORDS - 1, self.shared.keys.shape[1] // RUN
+        own = [own_words(ref.at[slot], first, self.words, count) for ref in (plus, minus)]
+        scale = threads.read(scales.at[slot], [key, self.head & _RUN_WORDS - 1])
+        unpack(own[0], own[1], self.shared.keys)
         factor = self.scale * math.log2(math.e) / UNIT
-        threads.write(self.shared.scales, [key], own.scales * factor, where=half == 0)
+        threads.write(self.shared.scales, [key], scale * factor, where=half == 0)
 
-    def _fetch_values(self, step: Array) -> None:
+    def _fetch(self, step: Array) -> None:
+        """A slot takes a step's values, and the next step's keys."""
         landing, slot = self.shared.values[0], lax.rem(step, self.shared.is_full.shape[0])
-        terms, chunks = landing.shape[1:3]
-        rows = pl.ds(self.lead + self.first + step * KEYS, KEYS)
+        (terms, chunks), barrier = landing.shape[1:3], self.shared.is_full.at[slot]
         for term, chunk in np.ndindex(terms, chunks):
             item = term * (self.v.shape[0] // terms) + self.item
-            window = self.v.at[item, rows, self.head, hopper.chunk(chunk, step)]
-            plgpu.copy_gmem_to_smem(
-                window, landing.at[slot, term, chunk], self.shared.is_full.at[slot]
-            )
+            window = self.v.at[item, self._rows(step), self.head, hopper.chunk(chunk, step)]
+            plgpu.copy_gmem_to_smem(window, landing.at[slot, term, chunk], barrier)
+        self._fetch_keys(step + 1, slot, barrier)
+
+    def _fetch_keys(self, step: Array | int, slot: Array | int, barrier: Any) -> None:
+        sizes = self.words, self.words, 1
+        for ref, landing, words in zip(self.planes, self.shared.planes, sizes, strict=True):
+            columns = pl.ds(self.head * words & -_RUN_WORDS, landing.shape[2])
+            window = ref.at[lax.rem(self.item, ref.shape[0]), self._rows(step), columns]
+            plgpu.copy_gmem_to_smem(window, landing.at[slot], barrier)
+
+    def _rows(self, step: Array | int) -> Any:
+        return pl.ds(self.lead + self.first + step * KEYS, KEYS)

@@ -1,10 +1,10 @@
 """Reading a key's bit planes, and unpacking a block of keys for the tensor cores."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic import hopper, threads
@@ -20,31 +20,23 @@ UNIT = 2
 
 
 class Planes(NamedTuple):
-    """Keys as `[items, keys, heads, words]`, or in a kernel a thread's words of one."""
+    """The arrays of ternary keys, or the same parts of anything else."""
 
     plus: Any
     minus: Any
     scales: Any
 
-    def flattened(self) -> Self:
-        planes = (x.reshape(-1, *x.shape[-3:]) for x in self[:2])
-        return self._make([*planes, self.scales.reshape(-1, *self.scales.shape[-2:])])
 
-    def read(self, index: threads.Index, count: int, half: Register | None = None) -> Self:
-        """`count` words of a key: all, or one `half`. Past its last word, that one repeats."""
-        words, first = self.plus.shape[-1], 0 if half is None else half * count
+def own_words(ref: Any, first: Array, words: int, count: int) -> list[Register]:
+    """The thread's `count` words of a key whose `words` start at column `first` of `[KEYS, _]`.
 
-        def run(ref: Any) -> list[Register]:
-            if half is None or words == 2 * count:
-                return threads.read_run(ref, [*index, first], count)
-            places = (jnp.minimum(first + i, words - 1) for i in range(count))
-            return [threads.read(ref, [*index, place]) for place in places]
-
-        return self._make([run(self.plus), run(self.minus), threads.read(self.scales, index)])
-
-    def prefetch(self, index: threads.Index) -> None:
-        for ref in self:
-            threads.prefetch(ref, [*index, 0][: ref.ndim])
+    Past the key's last word, that one repeats.
+    """
+    key, half = own_part()
+    if words == 2 * count:
+        return threads.read_run(ref, [key, first + half * count], count)
+    places = (jnp.minimum(half * count + i, words - 1) for i in range(count))
+    return [threads.read(ref, [key, first + place]) for place in places]
 
 
 def own_part() -> tuple[Register, Register]:
@@ -53,9 +45,9 @@ def own_part() -> tuple[Register, Register]:
     return (thread >> 5) * 16 + (thread & 15), thread >> 4 & 1
 
 
-def unpack(own: Planes, target: Any) -> None:
+def unpack(plus: Sequence[Register], minus: Sequence[Register], target: Any) -> None:
     """Writes `UNIT` times the trits to `[KEYS, channels]` of swizzled shared memory."""
-    pairs = [pair for words in zip(own.plus, own.minus, strict=True) for pair in _pairs(*words)]
+    pairs = [pair for words in zip(plus, minus, strict=True) for pair in _pairs(*words)]
     if gpu.is_simulated.value:
         halves = lax.bitcast_convert_type(jnp.stack(pairs, 1), target.dtype)
         target[...] = halves.reshape(4, 2, 16, -1).swapaxes(1, 2).reshape(target.shape)

@@ -13,7 +13,6 @@ from pallas_ops.mosaic.launch import launch, split_index
 from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 from pallas_ops.mosaic.threads import ballot, count_bits
 from pallas_ops.references.ternary import MASK_VALUE, QUERY_THRESHOLD
-from pallas_ops.ternary.planes import Planes
 from pallas_ops.ternary.quantize import read_row
 
 _ROWS = 64  # Of a block: queries, times the heads that share a key head.
@@ -28,21 +27,22 @@ def ternary_scores(
     if not keys:
         return jnp.zeros((*batch, *shape), jnp.float32)
 
-    def body(block: Array, inputs: tuple[Any, Planes], result: Any) -> None:
-        q, planes = inputs
+    def body(block: Array, inputs: Any, result: Any) -> None:
+        q, planes, scales = inputs
         block, key_head = split_index(block, key_heads)
         block, key_tile = split_index(block, key_tiles)
         item, row_tile = split_index(block, row_tiles)
         key, first = key_tile * THREADS + thread_index(), row_tile * _ROWS
-        index = [lax.rem(item, planes.plus.shape[0]), jnp.minimum(key, keys - 1), key_head]
-        own = planes.read(index, words)
+        index = [lax.rem(item, scales.shape[0]), jnp.minimum(key, keys - 1), key_head]
+        plus, minus = (threads.read_run(ref, [*index, 0], words) for ref in planes)
+        key_scale = threads.read(scales, index)
 
         @pl.loop(first, jnp.minimum(first + _ROWS, queries * group))
         def _(row: Array) -> None:
             query, in_group = split_index(row, group)
             head = key_head * group + in_group
-            dot = threads.total(map(_dot, read_row(q, [item, query, head]), own.plus, own.minus))
-            score = dot.astype(jnp.float32) * own.scales * scale
+            dot = threads.total(map(_dot, read_row(q, [item, query, head]), plus, minus))
+            score = dot.astype(jnp.float32) * key_scale * scale
             score = jnp.where(key > query, score + MASK_VALUE, score) if causal else score
             threads.write(result, [item, head, query, key], score, where=key < keys)
 
@@ -50,7 +50,11 @@ def ternary_scores(
         "ternary_scores",
         body,
         blocks=items * row_tiles * key_tiles * key_heads,
-        inputs=(q.reshape(items, queries, heads, dim), Planes(plus, minus, scales).flattened()),
+        inputs=(
+            q.reshape(items, queries, heads, dim),
+            [x.reshape(-1, keys, key_heads, words) for x in (plus, minus)],
+            scales.reshape(-1, keys, key_heads),
+        ),
         result_types=jax.ShapeDtypeStruct((items, *shape), jnp.float32),
         by_thread=True,
     ).reshape(*batch, *shape)

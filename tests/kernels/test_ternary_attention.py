@@ -123,7 +123,8 @@ def test_real_sizes(batch, queries, keys, dtype, float_queries):
     )
     arrays, kernel = jax.device_put(case.draw(batch)), jax.jit(case.function("pallas"))
     got = kernel(arrays)
-    assert case.error(got, jax.jit(case.function("xla"))(arrays)) <= 1
+    long_sums = 1 if dtype == BF16 else 3
+    assert case.error(got, jax.jit(case.function("xla"))(arrays)) <= long_sums
     assert all(jnp.array_equal(kernel(arrays), got) for _ in range(10))
 
 

@@ -22,8 +22,8 @@ def plain(q, k, v, is_seen=True):
     return np.einsum("...hqk,...khd->...qhd", weights, v)
 
 
-def inputs(batch, queries, keys, dim=64, dtype=F16):
-    shapes = (batch, queries, 4, dim), (batch, keys, 2, dim), (batch, keys, 2, dim)
+def inputs(batch, queries, keys, dim=64, dtype=F16, key_heads=2):
+    shapes = (batch, queries, 4, dim), *[(batch, keys, key_heads, dim)] * 2
     q, k, v = (random(*shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes))
     return q, po.quantize_ternary(k, calibration="percentile", param=40, implementation="xla"), k, v
 
@@ -56,7 +56,7 @@ def test_the_worked_example(implementation):
 
 @pytest.mark.parametrize("float_queries", [False, True])
 def test_a_cache_with_anything_past_its_lengths(float_queries, implementation):
-    q, keys, _, v = inputs(5, 2, 140, dim=40)
+    q, keys, _, v = inputs(5, 2, 140, dim=40, key_heads=1 + float_queries)
     lengths, offset = (
         np.array([0, 1, 65, 2**31 - 1, 70]),
         np.array([0, -1, 63, 2**31 - 1, -(2**31)]),

@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.attention.varlen.plan import Item, Plan
 from pallas_ops.attention.varlen.shared import Shared
 from pallas_ops.mosaic import hopper, indexed
-from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, chunk, filled, spread, with_sum
+from pallas_ops.mosaic.attending import Step, weighted_values
+from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, chunk, filled
 from pallas_ops.mosaic.launch import ceil_div
 from pallas_ops.mosaic.softmax import Softmax, mask_before, mask_from
 
@@ -60,78 +61,8 @@ class Worker:
                 stream.ring.release(turn)
 
     def _weighted_values(self, item: Item) -> tuple[Softmax, Array]:
-        """While it weighs one block of keys, the tensor cores apply the last one's weights."""
-        (q, k, v, _), plan = self.shared, self.plan
-        queries, shape = q.block(item.query_turn), (ROWS, plan.shape.keys)
-        width = plan.shape.value_chunks * RUN
-        # One instruction may name no more registers than a thread starts with.
-        halves = [slice(i, min(i + 128, width)) for i in range(0, width, 128)]
-
-        def start_scores(step: Array | int, scores: Sum) -> None:
-            keys = k.block(item.turn + step)
-            for i in range(keys.shape[0]):
-                own = queries.at[i, pl.ds(self.index * ROWS, ROWS)]
-                scores.add(own, keys.at[i].transpose((1, 0)))
-
-        def start_values(step: Array, weights: Array, values: Sum) -> None:
-            v.wait(item.turn + step)
-            for columns in halves:
-                values.add(weights, v.block(item.turn + step).at[:, columns], columns)
-
-        def weigh(step: Array | int, softmax: Softmax, scores: Sum, pending: int) -> Any:
-            raw = scores.read(pending)
-            k.ring.release(item.turn + step)
-            weighed = softmax.add(self._masked(item, step, raw), plan.scale)
-            # Without a branch after the softmax, the assembler waits for the values before it.
-            weighed = lax.optimization_barrier(weighed)
-            pl.when(step + 1 < item.steps)(lambda: k.wait(item.turn + step + 1))
-            return weighed
-
-        def first(scores: Sum) -> Any:
-            start_scores(0, scores)
-            softmax, weights, _ = weigh(0, Softmax.empty(), scores, 0)
-            return softmax, weights.astype(queries.dtype), filled((ROWS, width), 0)
-
-        def later(step: Array, state: Any) -> Any:
-            softmax, weights, values = state
-
-            def with_scores(scores: Sum) -> Any:
-                def with_values(values: Sum) -> Any:
-                    start_values(step - 1, weights, values)
-                    return *weigh(step, softmax, scores, len(halves)), values.read()
-
-                start_scores(step, scores)
-                return with_sum(values, with_values)
-
-            softmax, new, fade, values = with_sum(shape, with_scores)
-            v.ring.release(item.turn + step - 1)
-            return softmax, new.astype(queries.dtype), values * spread(fade, values)
-
-        def last(weights: Array, values: Sum) -> Array:
-            start_values(item.steps - 1, weights, values)
-            return values.read()
-
-        k.wait(item.turn)
-        softmax, weights, values = lax.fori_loop(1, item.steps, later, with_sum(shape, first))
-        q.ring.release(item.query_turn)
-        values = with_sum(values, partial(last, weights))
-        v.ring.release(item.turn + item.steps - 1)
-        return softmax, values
-
-    def _masked(self, item: Item, step: Array | int, scores: Array) -> Array:
-        """Most blocks of a long sequence need no mask, and skip it."""
-        (left, right), key = self.plan.window, item.key + step * self.plan.shape.keys
-        top, stop = item.tile.row + self.index * ROWS - key, item.tile.stop - key
-
-        def stops(rows: Array) -> Array:
-            return rows * 0 + stop if right is None else jnp.minimum(rows + right + 1, stop)
-
-        rows = top + hopper.row_index()
-        if left is not None:
-            cuts = top + ROWS - 1 > left
-            scores = lax.cond(cuts, lambda x: mask_before(x, rows - left), lambda x: x, scores)
-        cuts = stops(top) < self.plan.shape.keys
-        return lax.cond(cuts, lambda x: mask_from(x, stops(rows)), lambda x: x, scores)
+        steps, shape = _Steps(self.index, self.plan, self.shared, item), self.plan.shape
+        return weighted_values(steps, item.steps, shape.keys, shape.value_chunks * RUN)
 
     def _write(self, item: Item, softmax: Softmax, values: Array) -> None:
         top, stop = item.tile.row + self.index * ROWS, item.tile.stop
@@ -156,3 +87,62 @@ class Worker:
             plgpu.commit_smem()
             for slot, i in enumerate(chunks):
                 plgpu.copy_smem_to_gmem(landing.at[own, slot], ref.at[:, chunk(i, own)])
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Those of one worker through one item."""
+
+    index: Array
+    plan: Plan
+    shared: Shared
+    item: Item
+
+    def wait_for_keys(self, step: Step) -> None:
+        self.shared.k.wait(self.item.turn + step)
+
+    def start_scores(self, step: Step, scores: Sum) -> None:
+        queries = self.shared.q.block(self.item.query_turn)
+        keys = self.shared.k.block(self.item.turn + step)
+        for i in range(keys.shape[0]):
+            own = queries.at[i, pl.ds(self.index * ROWS, ROWS)]
+            scores.add(own, keys.at[i].transpose((1, 0)))
+
+    def weigh(self, step: Step, softmax: Softmax, scores: Sum, pending: int) -> Any:
+        raw = scores.read(pending)
+        self.shared.k.ring.release(self.item.turn + step)
+        return softmax.add(self._masked(step, raw), self.plan.scale)
+
+    def as_operand(self, weights: Array) -> Array:
+        return weights.astype(self.shared.v.ring.slots[0].dtype)
+
+    def start_values(self, step: Step, operand: Array, values: Sum) -> int:
+        """One instruction may name no more registers than a thread starts with."""
+        turn, width = self.item.turn + step, self.plan.shape.value_chunks * RUN
+        halves = [slice(i, min(i + 128, width)) for i in range(0, width, 128)]
+        self.shared.v.wait(turn)
+        for columns in halves:
+            values.add(operand, self.shared.v.block(turn).at[:, columns], columns)
+        return len(halves)
+
+    def release_values(self, step: Step) -> None:
+        self.shared.v.ring.release(self.item.turn + step)
+
+    def release_queries(self) -> None:
+        self.shared.q.ring.release(self.item.query_turn)
+
+    def _masked(self, step: Step, scores: Array) -> Array:
+        """Most blocks of a long sequence need no mask, and skip it."""
+        item = self.item
+        (left, right), key = self.plan.window, item.key + step * self.plan.shape.keys
+        top, stop = item.tile.row + self.index * ROWS - key, item.tile.stop - key
+
+        def stops(rows: Array) -> Array:
+            return rows * 0 + stop if right is None else jnp.minimum(rows + right + 1, stop)
+
+        rows = top + hopper.row_index()
+        if left is not None:
+            cuts = top + ROWS - 1 > left
+            scores = lax.cond(cuts, lambda x: mask_before(x, rows - left), lambda x: x, scores)
+        cuts = stops(top) < self.plan.shape.keys
+        return lax.cond(cuts, lambda x: mask_from(x, stops(rows)), lambda x: x, scores)

@@ -1,7 +1,7 @@
-"""Reading a key's bit planes, and unpacking a block of keys for the tensor cores."""
+"""Unpacking a block of keys from their bit planes, for the tensor cores."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,14 +17,6 @@ KEYS = 64
 
 UNIT = 2
 """What a trit of 1 unpacks to. It has a single bit set, the same one in bf16 and f16."""
-
-
-class Planes(NamedTuple):
-    """The arrays of ternary keys, or the same parts of anything else."""
-
-    plus: Any
-    minus: Any
-    scales: Any
 
 
 def own_words(ref: Any, first: Array, words: int, count: int) -> list[Register]:

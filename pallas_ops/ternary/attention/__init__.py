@@ -1,0 +1,106 @@
+"""Attention to ternary keys, on Hopper.
+
+One warpgroup unpacks a block of keys into shared memory, and others multiply them on the tensor
+cores. Trits are exact in halves, and their sums in f32. An f32 query or value becomes three halves.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic import hopper
+from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, split_index
+from pallas_ops.mosaic.softmax import combined, parts_for
+from pallas_ops.runtime import gpu
+from pallas_ops.ternary.attention.feeding import Feeder, leading_rows
+from pallas_ops.ternary.attention.plan import PIECE, Plan, Shape, Shared
+from pallas_ops.ternary.attention.worker import Worker, as_halves
+
+_FEW_ROWS = 512  # With more, the results of several parts would take much memory.
+
+
+def refuses(
+    q: Array, plus: Array, minus: Array, scales: Array, v: Array, *_: Any, **__: Any
+) -> str | None:
+    widest = 128 if jnp.float32 in (q.dtype, v.dtype) else 256
+    if max(q.shape[-1], v.shape[-1]) > widest:
+        return "the kernel takes head sizes up to 256, or 128 in f32"
+    return gpu.needs_hopper("the kernel")
+
+
+def ternary_attention(
+    q: Array,
+    plus: Array,
+    minus: Array,
+    scales: Array,
+    v: Array,
+    offset: Array | None,
+    lengths: Array | None,
+    *,
+    scale: float,
+    float_queries: bool,
+) -> Array:
+    (*batch, queries, heads, dim), (keys, key_heads, value_dim) = q.shape, v.shape[-3:]
+    result = jax.ShapeDtypeStruct((*q.shape[:-1], value_dim), v.dtype)
+    if not keys:
+        return jnp.zeros_like(result)
+    items, group, words = math.prod(batch), heads // key_heads, plus.shape[-1]
+    shape = Shape.fit(queries * group, max(dim, value_dim), jnp.float32 in (q.dtype, v.dtype))
+    plan = Plan(shape, items, queries, keys, key_heads, group, words)
+    if queries * group <= _FEW_ROWS:
+        plan = replace(plan, parts=parts_for(plan.tasks * 2 // shape.teams, keys))
+
+    def kernel(q: Any, packed: Any, v: Any, limits: Any, *results: Any, shared: Any) -> None:
+        own_team, role = split_index(lax.axis_index("role"), shape.workers + 1)
+
+        def run(team: int) -> None:
+            task = plan.task(lax.axis_index("block") * shape.teams + team, *limits)
+
+            @pl.when(role < shape.workers)
+            def _() -> None:
+                shape.share_registers(is_worker=True)
+                Worker(plan, task, shared[team], role).run(q, results, float_queries)
+
+            @pl.when(role == shape.workers)
+            def _() -> None:
+                shape.share_registers(is_worker=False)
+                Feeder(plan, task, shared[team], packed, v, scale).run()
+
+        for team in range(shape.teams):
+            pl.when(own_team == team)(partial(run, team))
+
+    # XLA may skip a conversion to bf16 and back, but not `reduce_precision`.
+    rounded = partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
+    v = jnp.concatenate(as_halves(_by_key(v.reshape(items, keys, key_heads, -1), 8), rounded))
+    arrays = zip((plus, minus, scales), (words, words, 1), strict=True)
+    packed = [_by_key(x.reshape(-1, keys, key_heads * size), PIECE) for x, size in arrays]
+    q = jnp.pad(q.reshape(-1, dim), [(0, 0), (0, -dim % hopper.RUN)])
+    types = [jax.ShapeDtypeStruct((plan.parts * len(q), v.shape[-1]), result.dtype)]
+    if plan.parts > 1:
+        types = [jax.ShapeDtypeStruct(types[0].shape[:rank], jnp.float32) for rank in (2, 1)]
+    out, *lse = plgpu.kernel(
+        kernel,
+        out_type=types,
+        scratch_types={"shared": [Shared.types(plan, q, v, float_queries)] * shape.teams},
+        grid=(pl.cdiv(plan.tasks, shape.teams),),
+        grid_names=("block",),
+        kernel_name="ternary_attention",
+        compiler_params=WITH_GIVEN_LAYOUTS,
+        **hopper.roles(shape.teams * (shape.workers + 1), "role"),
+    )(q, packed, v, [None if x is None else x.reshape(-1) for x in (offset, lengths)])
+    if plan.parts > 1:
+        out = combined(out.reshape(plan.parts, len(q), -1), lse[0].reshape(plan.parts, -1, 1))
+    return out[:, :value_dim].astype(result.dtype).reshape(result.shape)
+
+
+def _by_key(x: Array, multiple: int) -> Array:
+    """`[items, keys, ...]`, as the copy engine takes it. Usual sizes need no padding."""
+    between = [(0, 0)] * (x.ndim - 3)
+    return jnp.pad(x, [(0, 0), (leading_rows(), 0), *between, (0, -x.shape[-1] % multiple)])

@@ -22,7 +22,7 @@ CALIBRATIONS = {"absmax": 0.7, "percentile": 50.0, "meanstd": 0.0, "manual": 0.5
 
 def layers_of(model: llama.Model, tokens: Array) -> list[tuple[Array, ...]]:
     """Each layer's q, k, v and result, under ordinary attention."""
-    seen = []
+    seen: list[tuple[Array, ...]] = []
 
     def attention(q: Array, k: Array, v: Array, cu_seqlens: Array, **options: Any) -> Array:
         seen.append((q, k, v, po.varlen_attention(q, k, v, cu_seqlens, **options)))

@@ -54,11 +54,8 @@ def ternary_scores(
     k, scales = trits(plus, minus, q.shape[-1]).repeat(group, -2), scales.repeat(group, -1)
     scores = jnp.einsum("...qhd,...khd->...hqk", _ternary_queries(q), k)
     scores = scores * jnp.broadcast_to(scales.mT[..., None, :], scores.shape) * scale
-    return (
-        jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, scores + MASK_VALUE)
-        if causal
-        else scores
-    )
+    is_seen = jnp.tri(q.shape[-3], plus.shape[-3], dtype=bool)
+    return jnp.where(is_seen, scores, scores + MASK_VALUE) if causal else scores
 
 
 def ternary_attention(

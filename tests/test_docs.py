@@ -12,10 +12,11 @@ from benchmarks.suites import SUITES, updated_page
 from pallas_ops.check.cases import CASES
 
 ROOT = Path(__file__).parents[1]
+API_PAGES = "api.md", "formats.md", "moe.md", "ternary.md"
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/formats.md", "docs/adding-an-op.md"]
+    "page", ["README.md", *(f"docs/{page}" for page in API_PAGES), "docs/adding-an-op.md"]
 )
 def test_the_python_blocks_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -25,7 +26,7 @@ def test_the_python_blocks_run(page):
 
 @pytest.mark.parametrize("name", po.__all__)
 def test_the_api_page_has_every_name_and_argument(name):
-    page = "".join((ROOT / "docs" / file).read_text() for file in ("api.md", "formats.md"))
+    page = "".join((ROOT / "docs" / file).read_text() for file in API_PAGES)
     value = getattr(po, name)
     assert name in page
     if inspect.isfunction(value):

@@ -36,8 +36,9 @@ PREPARED = {
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
-    "ternary_attention 1/1 x 200 f16, float": (1, 1024),  # The padded queries.
-    "ternary_attention 2/1 x 80 f32, float": (3, 14000),  # Those, and the values in three terms.
+    "ternary_attention": (1, 2400),  # The padded scales of fewer than four key heads.
+    "ternary_attention 1/1 x 200 f16, float": (4, 1024),  # Those, and padded planes and queries.
+    "ternary_attention 2/1 x 80 f32, float": (6, 17100),  # Those, and the values in three terms.
     "sort_by_expert": (0, 16),  # Each block's counts.
     "fused_moe": (1, 1700),  # The experts' ids, and the sorted slots' activations and results.
 }

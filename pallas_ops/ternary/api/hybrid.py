@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import partial
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -128,7 +127,7 @@ def hybrid_attention(
     shape = (*v.shape[:-1], keys.dim)
     check.that(k.shape in (shape, shape[-3:]), "k", f"have shape {shape} or {shape[-3:]}", k.shape)
     scale = check.number("scale", checked_scale(check, scale, q), at_least=1e-30)
-    options = {"scale": scale, "implementation": implementation}
+    options: dict[str, Any] = {"scale": scale, "implementation": implementation}
     causal, length = check.flag("causal", causal), shape[-3]
 
     def ternary() -> Array:
@@ -155,9 +154,11 @@ def _ordinary(q: Array, k: Array, v: Array, causal: bool, options: dict[str, Any
     if not causal and queries != keys:
         return _to_all_keys(q, k, v, options)
     count = min(queries, keys)
-    square = (x[..., :count, :, :] for x in (_padded(q, 8), _padded(k, 8), _padded(v, 8)))
+    square = [_padded(x[..., :count, :, :], 8) for x in (q, k, v)]
     offsets = jnp.broadcast_to(jnp.array([0, count]), (*q.shape[:-3], 2))
-    out = varlen_attention(*square, offsets, causal=causal, **options)[..., : v.shape[-1]]
+    out = varlen_attention(square[0], square[1], square[2], offsets, causal=causal, **options)[
+        ..., : v.shape[-1]
+    ]
     rest = [_to_all_keys(q[..., count:, :, :], k, v, options)] if queries > keys else []
     return jnp.concatenate([out, *rest], -3)
 
@@ -166,11 +167,9 @@ def _to_all_keys(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Array
     """As one decoding step on a cache of one page, with the queries as further heads."""
     (*batch, queries, heads, _), keys = q.shape, k.shape[-3]
     as_heads = _padded(q, 64).swapaxes(-2, -3).reshape(*batch, 1, 1, heads * queries, -1)
-    pages = (_padded(_padded(x, 64), 64, axis=-3)[..., None, :, :, :] for x in (k, v))
-    ints = partial(jnp.full, dtype=jnp.int32)
-    out = paged_attention(
-        as_heads, *pages, ints((*batch, 1, 1), 0), ints((*batch, 1), keys), **options
-    )
+    k_page, v_page = (_padded(_padded(x, 64), 64, axis=-3)[..., None, :, :, :] for x in (k, v))
+    table, lengths = jnp.zeros((*batch, 1, 1), jnp.int32), jnp.full((*batch, 1), keys, jnp.int32)
+    out = paged_attention(as_heads, k_page, v_page, table, lengths, **options)
     return out.reshape(*batch, heads, queries, -1).swapaxes(-2, -3)[..., : v.shape[-1]]
 
 

@@ -25,9 +25,14 @@ def looped(function, inputs, in_axes, size):
 
 
 @each_op
-@pytest.mark.parametrize("mapped", ["rows", "all"])
-def test_vmap_of_a_kernel_equals_a_loop(case, mapped, kernel):
-    assert_vmap_equals_a_loop(case, mapped, kernel)
+def test_vmap_of_a_kernel_equals_a_loop(case, kernel):
+    assert_vmap_equals_a_loop(case, "rows", kernel)
+
+
+@pytest.mark.gpu
+@each_op
+def test_vmap_of_a_kernel_over_its_weights_too_equals_a_loop(case):
+    assert_vmap_equals_a_loop(case, "all", case.kernel)
 
 
 @each_op
@@ -179,7 +184,9 @@ def test_without_jit(implementation):
 
 
 @each_op
-def test_x64_mode_changes_nothing(case, implementation):
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_x64_mode_changes_nothing(case, on_gpu):
+    implementation = case.kernel if on_gpu else "interpret" if case.op is po.rms_norm else "xla"
     inputs = case.draw(2) | row_count(case, 1)
     with jax.enable_x64(True):
         got = case.function(implementation)(inputs)

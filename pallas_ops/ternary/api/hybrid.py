@@ -154,13 +154,11 @@ def _ordinary(q: Array, k: Array, v: Array, causal: bool, options: dict[str, Any
     if not causal and queries != keys:
         return _to_all_keys(q, k, v, options)
     count = min(queries, keys)
-    square = [_padded(x[..., :count, :, :], 8) for x in (q, k, v)]
+    own_q, own_k, own_v = (_padded(x[..., :count, :, :], 8) for x in (q, k, v))
     offsets = jnp.broadcast_to(jnp.array([0, count]), (*q.shape[:-3], 2))
-    out = varlen_attention(square[0], square[1], square[2], offsets, causal=causal, **options)[
-        ..., : v.shape[-1]
-    ]
+    out = varlen_attention(own_q, own_k, own_v, offsets, causal=causal, **options)
     rest = [_to_all_keys(q[..., count:, :, :], k, v, options)] if queries > keys else []
-    return jnp.concatenate([out, *rest], -3)
+    return jnp.concatenate([out[..., : v.shape[-1]], *rest], -3)
 
 
 def _to_all_keys(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Array:

@@ -20,7 +20,7 @@ TERMS = 3
 PIECE = 4
 """The copy engine moves whole pieces of this many words."""
 
-_PACKED_SLOTS = 3
+_PACKED_SLOTS = 2  # With more on its way, memory gets slower.
 
 
 class Shape(NamedTuple):

@@ -45,6 +45,11 @@ def swizzled(width: int, dtype: DTypeLike, rows: int = 8) -> tuple[Any, Any]:
     return _Tiling((rows, width)), _Swizzle(width * jnp.dtype(dtype).itemsize)
 
 
+def swizzled_offset(row: Array, piece: Array) -> Array:
+    """In bytes, of one of the eight pieces of a row in swizzled `[rows, RUN]` halves."""
+    return 2 * (row * RUN + (piece ^ row & 7) * 8)
+
+
 def landing_for(tiled: Any, shape: tuple[int, ...] | None = None) -> Any:
     """Shared memory under two names: one to copy to, in pieces `RUN` wide, and then `tiled`.
 

@@ -70,10 +70,20 @@ def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike)
             x, y = jnp.where(is_tiny, tiny, x), jnp.where(is_tiny, y * 2.0**-100, y)
         return _pair(x * y if c is None else x * y + _values(c, dtype), dtype)
 
-    pair = f"{_ptx_type(dtype)}x2"
+    pair = f"{ptx_type(dtype)}x2"
     if c is None:
         return instruction(f"mul.rn.{pair} $0, $1, $2;", simulate, a, b)
     return instruction(f"fma.rn.{pair} $0, $1, $2, $3;", simulate, a, b, c)
+
+
+def pair_of(*values: Register, dtype: DTypeLike) -> Register:
+    """Two f32 values, rounded to a pair of halves."""
+
+    def simulate(*bits: Register) -> Register:
+        return _pair(lax.bitcast_convert_type(jnp.stack(bits, 1), jnp.float32), dtype)
+
+    bits = (lax.bitcast_convert_type(value, jnp.int32) for value in values)
+    return instruction(f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;", simulate, *bits)
 
 
 def twice(pair: Register, half: int) -> Register:
@@ -92,8 +102,8 @@ def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
         return pair
     split = ".reg .b16 h<2>; mov.b32 {h0, h1}, $1;"
     if jnp.dtype(source) != jnp.float8_e4m3fn:
-        widen = " ".join(f"cvt.f32.{_ptx_type(source)} f{i}, h{i};" for i in (0, 1))
-        narrow = f"cvt.rn.{_ptx_type(target)}x2.f32 $0, f1, f0;"
+        widen = " ".join(f"cvt.f32.{ptx_type(source)} f{i}, h{i};" for i in (0, 1))
+        narrow = f"cvt.rn.{ptx_type(target)}x2.f32 $0, f1, f0;"
         return instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
     if jnp.dtype(target) == jnp.float16:
         return instruction(f"{{ {split} cvt.rn.f16x2.e4m3x2 $0, h0; }}", simulate, pair)
@@ -178,7 +188,7 @@ def _pair(values: Array, dtype: DTypeLike) -> Register:
     return lax.bitcast_convert_type(values.astype(dtype), jnp.int32)
 
 
-def _ptx_type(dtype: DTypeLike) -> str:
+def ptx_type(dtype: DTypeLike) -> str:
     return _PTX_TYPES[jnp.dtype(dtype).name]
 
 

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.mosaic.hopper import MATRIX, ROWS, filled, spread
 from pallas_ops.runtime import gpu
 
-_NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
+NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
 _FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
 _MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
 
@@ -25,7 +25,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(filled((ROWS,), _NO_KEY), filled((ROWS,), 0))
+        return cls(filled((ROWS,), NO_KEY), filled((ROWS,), 0))
 
     def add(self, scores: Array, scale: float) -> tuple[Self, Array, Array]:
         """The new state, the block's weights, and what earlier weights must be multiplied by."""

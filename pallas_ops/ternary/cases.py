@@ -82,6 +82,7 @@ CASES = (
     ),
     _attention("4/2 x 64, a cache", 1, 72, (4, 2), 64, is_cache=True),
     _attention("4/1 x 128, causal", 20, 150, (4, 1), 128, causal=True, is_cache=True),
+    _attention("4/4 x 64, 9 queries", 9, 70, (4, 4), 64, float_queries=True),
     _attention("1/1 x 200 f16, float", 2, 70, (1, 1), 200, F16, float_queries=True, is_shared=True),
     _attention("2/1 x 80 f32, float", 3, 70, (2, 1), 80, F32, float_queries=True, value_dim=20),
 )

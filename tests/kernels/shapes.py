@@ -102,7 +102,7 @@ _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
 
 _ternary = {
-    "queries": st.integers(1, 50),
+    "queries": st.integers(1, 3) | st.integers(1, 70),
     "keys": st.integers(1, 250),
     "key_heads": st.integers(1, 2),
     "group": st.integers(1, 3),

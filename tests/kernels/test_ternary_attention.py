@@ -54,15 +54,17 @@ def test_the_worked_example(implementation):
     assert_allclose(got[0, 0, :4], [0.5761, 0.2119, 0.2119, 0], atol=5e-5)
 
 
-@pytest.mark.parametrize("float_queries", [False, True])
-def test_a_cache_with_anything_past_its_lengths(float_queries, implementation):
-    q, keys, _, v = inputs(5, 2, 140, dim=40, key_heads=1 + float_queries)
+@pytest.mark.parametrize(("queries", "float_queries"), [(2, False), (2, True), (3, False)])
+def test_a_cache_with_anything_past_its_lengths(queries, float_queries, implementation):
+    q, keys, _, v = inputs(5, queries, 140, dim=40, key_heads=1 + float_queries)
     lengths, offset = (
         np.array([0, 1, 65, 2**31 - 1, 70]),
         np.array([0, -1, 63, 2**31 - 1, -(2**31)]),
     )
     is_real = np.arange(140) < lengths[:, None]
-    is_seen = is_real[:, None] & (np.arange(140) <= np.arange(2)[:, None] + offset[:, None, None])
+    is_seen = is_real[:, None] & (
+        np.arange(140) <= np.arange(queries)[:, None] + offset[:, None, None]
+    )
     want = plain(q if float_queries else trits(q), keys.dequantize(), v, is_seen[:, None])
     v[~is_real] = np.nan
     keys = po.TernaryArray(keys.plus, keys.minus, keys.scales.at[~is_real].set(np.nan), 40)
@@ -72,8 +74,9 @@ def test_a_cache_with_anything_past_its_lengths(float_queries, implementation):
     assert_array_equal(got[::4], 0)
 
 
-def test_a_long_sequence_in_parts(implementation):
-    q, keys, _, v = inputs(1, 1, 400, dim=8, dtype=BF16)
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_long_sequence_in_parts(queries, implementation):
+    q, keys, _, v = inputs(1, queries, 400, dim=8, dtype=BF16)
     got = po.ternary_attention(q, keys, v, lengths=130, implementation=implementation)
     assert_close(got, plain(trits(q), keys.dequantize(), v, np.arange(400) < 130))
 

@@ -100,7 +100,9 @@ def scatter(ref: Any, rows: Sequence[Register], column: Array, result: Array, st
 
     # Lane 8m + i names token i of matrix m, and a warp's matrices go down and then across.
     lane, own = threads.lane_index(), _own_column(column)
-    to_write = _swizzled((lane >> 4) * 8 + (lane & 7), 2 * threads.warp_index() + (lane >> 3 & 1))
+    to_write = hopper.swizzled_offset(
+        (lane >> 4) * 8 + (lane & 7), 2 * threads.warp_index() + (lane >> 3 & 1)
+    )
     rows = [jnp.where(own < ref.shape[1], row, -1) for row in rows]
     store(ref, stage, result, rows, own, to_write, _own_offset())
 
@@ -124,9 +126,4 @@ def _own_column(first: Array) -> Register:
 
 
 def _own_offset() -> Register:
-    return _swizzled(thread_index() >> 3, thread_index() & 7)
-
-
-def _swizzled(token: Register, piece: Register) -> Register:
-    """In bytes."""
-    return 2 * (token * RUN + (piece ^ token & 7) * PIECE)
+    return hopper.swizzled_offset(thread_index() >> 3, thread_index() & 7)

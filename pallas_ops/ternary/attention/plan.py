@@ -1,6 +1,5 @@
-"""How attention to ternary keys is divided, and a team's shared memory."""
+"""How attention to ternary keys is divided."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,18 +8,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import hopper
-from pallas_ops.mosaic.hopper import ROWS, RUN, Ring
+from pallas_ops.mosaic.hopper import ROWS
 from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.ternary.attention.unpacking import KEYS
 
 TERMS = 3
 """The bf16 numbers that add up to any f32."""
-
-PIECE = 4
-"""The copy engine moves whole pieces of this many words."""
-
-_PACKED_SLOTS = 2  # With more on its way, memory gets slower.
 
 
 class Shape(NamedTuple):
@@ -80,8 +73,12 @@ class Plan:
     parts: int = 1
 
     @property
+    def rows(self) -> int:
+        return self.queries * self.group
+
+    @property
     def tiles(self) -> int:
-        return pl.cdiv(self.queries * self.group, self.shape.workers * ROWS)
+        return pl.cdiv(self.rows, self.shape.workers * ROWS)
 
     @property
     def tasks(self) -> int:
@@ -109,41 +106,8 @@ class Plan:
         steps = jnp.maximum(jnp.minimum(left, most), 1)
         return Task(item, head, part, top, offset, first, steps, is_spare=number >= self.tasks)
 
-
-class Shared(NamedTuple):
-    """A team's shared memory.
-
-    Attributes:
-      queries: `[workers, terms, ROWS, dim]`.
-      packed: Slots for both planes and the scales, which land there ahead of their step.
-      keys: A slot has `[KEYS, dim]` unpacked trits, and what their scores are multiplied by.
-      values: A slot is `[terms, chunks, KEYS, RUN]`.
-    """
-
-    queries: Any
-    packed: list[Any]
-    has_landed: Any
-    keys: Ring
-    values: Ring
-
-    @classmethod
-    def types(cls, plan: Plan, q: Array, v: Array, float_queries: bool) -> Self:
-        def tiled(dtype: Any, *shape: int) -> Any:
-            return plgpu.SMEM(shape, dtype, transforms=hopper.swizzled(RUN, dtype))
-
-        def packed(words: int, dtype: Any) -> Any:
-            width = words + PIECE - math.gcd(words, PIECE)
-            return plgpu.SMEM((_PACKED_SLOTS, KEYS, width + -width % PIECE), dtype)
-
-        (_, workers, key_slots, value_slots), dim = plan.shape, q.shape[1]
-        dtype, terms = (jnp.bfloat16, TERMS) if q.dtype == jnp.float32 else (q.dtype, 1)
-        keys = tiled(dtype, key_slots, KEYS, dim), plgpu.SMEM((key_slots, KEYS), jnp.float32)
-        squares = len(v) // plan.items, pl.cdiv(v.shape[-1], RUN)
-        values = hopper.landing_for(tiled(v.dtype, value_slots, *squares, KEYS, RUN))
-        return cls(
-            tiled(dtype, workers, terms if float_queries else 1, ROWS, dim),
-            [*[packed(plan.words, jnp.uint32)] * 2, packed(1, jnp.float32)],
-            plgpu.Barrier(num_arrivals=3, num_barriers=_PACKED_SLOTS),
-            Ring.of(keys, key_slots, copies=1, consumers=workers),
-            Ring.of(values, value_slots, copies=math.prod(squares), consumers=workers),
-        )
+    def row_of(self, task: Task, row: Array, part: Array | int = 0) -> Array:
+        """Where a row of the task's item is in q, or in a part's results."""
+        query, in_group = split_index(row, self.group)
+        token = (part * self.items + task.item) * self.queries + query
+        return (token * self.key_heads + task.head) * self.group + in_group

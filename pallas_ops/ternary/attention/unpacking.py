@@ -10,36 +10,30 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.mosaic import hopper, threads
 from pallas_ops.mosaic.hopper import RUN
 from pallas_ops.mosaic.registers import LAYOUT, Register, thread_index, value_of
+from pallas_ops.references.ternary import QUERY_THRESHOLD
 from pallas_ops.runtime import gpu
 
 KEYS = 64
-"""In a block. Two threads share a key, and take half of its words each."""
+"""In a step."""
 
 UNIT = 2
 """What a trit of 1 unpacks to. It has a single bit set, the same one in bf16 and f16."""
 
 
-def own_words(ref: Any, first: Array, words: int, count: int) -> list[Register]:
-    """The thread's `count` words of a key whose `words` start at column `first` of `[KEYS, _]`.
-
-    Past the key's last word, that one repeats.
-    """
-    key, half = own_part()
-    if words == 2 * count:
-        return threads.read_run(ref, [key, first + half * count], count)
-    places = (jnp.minimum(half * count + i, words - 1) for i in range(count))
-    return [threads.read(ref, [key, first + place]) for place in places]
+def as_trits(queries: Array) -> Array:
+    """For f32."""
+    return jnp.where(jnp.abs(queries) > QUERY_THRESHOLD, jnp.where(queries > 0, 1.0, -1.0), 0)
 
 
 def own_part() -> tuple[Register, Register]:
-    """The thread's key in a block, and its half."""
+    """For `unpack`: the thread's key in a step, and which half of its words it takes."""
     thread = thread_index()
     return (thread >> 5) * 16 + (thread & 15), thread >> 4 & 1
 
 
 def unpack(plus: Sequence[Register], minus: Sequence[Register], target: Any) -> None:
     """Writes `UNIT` times the trits to `[KEYS, channels]` of swizzled shared memory."""
-    pairs = [pair for words in zip(plus, minus, strict=True) for pair in _pairs(*words)]
+    pairs = [pair for words in zip(plus, minus, strict=True) for pair in as_pairs(*words)]
     if gpu.is_simulated.value:
         halves = lax.bitcast_convert_type(jnp.stack(pairs, 1), target.dtype)
         target[...] = halves.reshape(4, 2, 16, -1).swapaxes(1, 2).reshape(target.shape)
@@ -63,7 +57,7 @@ def unpack(plus: Sequence[Register], minus: Sequence[Register], target: Any) -> 
     store(target, [offset(half * pieces + i) for i in range(pieces)], pairs)
 
 
-def _pairs(plus: Register, minus: Register) -> list[Register]:
+def as_pairs(plus: Register, minus: Register) -> list[Register]:
     """A word's 32 trits in pairs of halves, for a shift and a mask each.
 
     A half is its sign, then whether it is nonzero, then 14 zeros. So the planes are first woven

@@ -13,11 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.mosaic import hopper, indexed
 from pallas_ops.mosaic.attending import Step, weighted_values
 from pallas_ops.mosaic.hopper import MATRIX, ROWS, RUN, Sum
-from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.softmax import Softmax, mask_before, mask_from
-from pallas_ops.references.ternary import QUERY_THRESHOLD
-from pallas_ops.ternary.attention.plan import TERMS, Plan, Shared, Task
-from pallas_ops.ternary.attention.unpacking import KEYS
+from pallas_ops.ternary.attention.feeding import Shared
+from pallas_ops.ternary.attention.plan import TERMS, Plan, Task
+from pallas_ops.ternary.attention.unpacking import KEYS, as_trits
 
 _MOST_PENDING = 7  # That a wait can leave running.
 
@@ -103,17 +102,13 @@ class Worker:
 
     def _rows(self, part: Array | int) -> Array:
         """Of q, or of a part's results, and -1 for none."""
-        plan, task = self.plan, self.task
-        query, in_group = split_index(self._top + hopper.row_index(), plan.group)
-        token = (part * plan.items + task.item) * plan.queries + query
-        row = (token * plan.key_heads + task.head) * plan.group + in_group
-        return jnp.where(query < jnp.where(task.is_spare, 0, plan.queries), row, -1)
+        plan, row = self.plan, self._top + hopper.row_index()
+        is_one = row < jnp.where(self.task.is_spare, 0, plan.rows)
+        return jnp.where(is_one, plan.row_of(self.task, row, part), -1)
 
     def _load_queries(self, queries: Array, float_queries: bool) -> None:
         if not float_queries:
-            wide = queries.astype(jnp.float32)
-            trits = jnp.where(jnp.abs(wide) > QUERY_THRESHOLD, jnp.where(wide > 0, 1.0, -1.0), 0)
-            queries = trits.astype(self.shared.queries.dtype)
+            queries = as_trits(queries.astype(jnp.float32)).astype(self.shared.queries.dtype)
         for i, term in enumerate(as_halves(queries)):
             self.shared.queries[self.index, i] = term
         plgpu.commit_smem()

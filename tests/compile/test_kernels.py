@@ -37,6 +37,7 @@ PREPARED = {
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
     "ternary_attention": (1, 2400),  # The padded scales of fewer than four key heads.
+    "ternary_attention 4/4 x 64, 9 queries": (0, 0),
     "ternary_attention 1/1 x 200 f16, float": (4, 1024),  # Those, and padded planes and queries.
     "ternary_attention 2/1 x 80 f32, float": (6, 17100),  # Those, and the values in three terms.
     "sort_by_expert": (0, 16),  # Each block's counts.

@@ -30,7 +30,7 @@ from pallas_ops.ternary.attention.unpacking import KEYS, as_pairs, as_trits
 WIDEST = 128
 """Each of four lanes has a word of a key, and each thread a column of the result."""
 
-_SLOTS = 3
+_SLOTS = 2  # With more on its way, memory gets slower.
 
 
 class Shared(NamedTuple):

@@ -42,9 +42,7 @@ def recorded(suite: str) -> page.Results:
 
 
 def updated_page() -> str:
-    """A suite that has no file of results keeps the section that it has."""
     text = page.PAGE.read_text()
     for name, suite in SUITES.items():
-        if page.results_file(name).exists():
-            text = page.with_section(text, name, suite.tables(recorded(name)))
+        text = page.with_section(text, name, suite.tables(recorded(name)))
     return text

@@ -1,6 +1,7 @@
 """Set-up for the four kinds of test, which are markers: reference, interpret, compile and gpu."""
 
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ from jax.experimental import topologies
 
 import pallas_ops as po
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 4)
 HAS_GPU = jax.default_backend() == "gpu"
 if not HAS_GPU:  # Most tests take longer to compile than to run. Only LLVM's passes are left out.

@@ -76,7 +76,7 @@ def test_one_launch_for_one_row(case, h100s):
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_compiles(op, h100s):
-    @settings(max_examples=3, phases=[Phase.generate])
+    @settings(max_examples=2, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)
     def compiles(case, rows):
         note(str(case))

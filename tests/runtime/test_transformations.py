@@ -118,10 +118,11 @@ FLOAT_OPS = {
 
 
 @pytest.mark.parametrize("name", FLOAT_OPS)
-def test_derivatives_match_finite_differences(name, implementation):
+@pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_derivatives_match_finite_differences(name, where):
     function, shapes = FLOAT_OPS[name]
     arguments = [jnp.asarray(random(*shape, seed=i)) for i, shape in enumerate(shapes)]
-    with po.implementation(implementation):
+    with po.implementation(where):
         check_grads(function, arguments, order=1, eps=4e-3, atol=2e-3, rtol=2e-3)
 
 

@@ -1,6 +1,8 @@
 """Attention within packed sequences, and to a paged cache."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from .rope import apply_rope
 Window = tuple[int | None, int | None]
 """How many keys a query sees before and after its own. None is no limit."""
 
-QUERIES = 256  # At a time, so that no array has a score for every pair of tokens.
+_QUERIES = 256  # At a time, so that no array has a score for every pair of tokens.
 
 
 def boundaries(cu_seqlens: Array, tokens: int) -> Array:
@@ -67,7 +69,7 @@ def _packed(
         table = jnp.pad(rope_cache, [(0, 1), (0, 0)], constant_values=jnp.nan)
         q, k = apply_rope(q, k, position, table)
     left, right = (tokens if side is None else side for side in window)
-    count = jax.core.min_dim(QUERIES, tokens)
+    count = jax.core.min_dim(_QUERIES, tokens)
     span = jax.core.min_dim(left + count + right, tokens)
 
     @jax.checkpoint
@@ -78,9 +80,15 @@ def _packed(
         k_span, v_span = (lax.dynamic_slice_in_dim(x, keys[0], span) for x in (k, v))
         return attend_to(q[rows], k_span, v_span, is_seen, scale)
 
-    rows = jnp.arange((tokens + count - 1) // count * count).clip(0, tokens - 1)
-    out, lse = lax.map(attend, rows.reshape(-1, count))
-    return lax.collapse(out, 0, 2)[:tokens], lax.collapse(lse, 0, 2)[:tokens]
+    return in_blocks(attend, tokens)
+
+
+def in_blocks(attend: Callable[[Array], Any], queries: int) -> Any:
+    """Calls `attend` on the indices of a few queries at a time, and joins its results."""
+    blocks, count = (queries - 1) // _QUERIES + 1, jax.core.min_dim(_QUERIES, queries)
+    rows = jnp.arange(blocks * count).clip(0, queries - 1).reshape(blocks, count)
+    results = lax.map(attend, rows)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:queries], results)
 
 
 def paged_attention(

@@ -69,7 +69,7 @@ def sort_by_expert(ids: Array, *, num_experts: int) -> tuple[Array, ...]:
 
 
 def shared_expert_gate(shared: Array, x: Array, weight: Array) -> Array:
-    logit = jnp.vecdot(x.astype(jnp.float32), weight.astype(jnp.float32), precision="highest")
+    logit = jnp.dot(x.astype(jnp.float32), weight.astype(jnp.float32), precision="highest")
     return (shared.astype(jnp.float32) * jax.nn.sigmoid(logit)[..., None]).astype(shared.dtype)
 
 
@@ -86,7 +86,7 @@ def fused_moe(
     counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))
     hidden = silu_and_mul(_grouped_product(tokens[token], gate_up, counts), None)
     y = grouped_matmul(hidden.astype(x.dtype), down, counts)
-    place = jnp.where(expert < 0, len(y), token * k + slot)
+    place = jnp.where(expert < 0, y.shape[0], token * k + slot)
     y = jnp.zeros_like(y).at[place].set(y, mode="drop").reshape(*ids.shape, x.shape[-1])
     is_here = ((local >= 0) & (local < len(experts))).reshape(ids.shape)
     weights = jnp.where(is_here, weights.astype(jnp.float32), 0)
@@ -99,11 +99,11 @@ def _grouped_product(x: Array, weights: Array, group_sizes: Array) -> Array:
 
     `lax.ragged_dot` would take memory for every row in every group, and read every matrix.
     """
-    rows, groups = len(x), len(weights)
-    if not rows:
+    rows, groups = x.shape[0], len(weights)
+    if rows == 0:
         return jnp.zeros((0, weights.shape[1]), jnp.float32)
-    tile_rows = min(math.ceil(rows / groups), _TILE_ROWS)
-    tiles = (rows + min(groups, rows) * (tile_rows - 1)) // tile_rows
+    tile_rows = min(math.ceil(rows / groups), _TILE_ROWS) if isinstance(rows, int) else 16
+    tiles = 1 + (rows - 1 + (jax.core.min_dim(groups, rows) - 1) * (tile_rows - 1)) // tile_rows
 
     ends = lax.associative_scan(lambda a, b: a + b.clip(max=rows - a), group_sizes.clip(0, rows))
     sizes = jnp.diff(ends, prepend=0)
@@ -116,7 +116,7 @@ def _grouped_product(x: Array, weights: Array, group_sizes: Array) -> Array:
     owners = jnp.full(tiles, group[0]).at[place // tile_rows].set(group, mode="drop")
     multiply = jax.checkpoint(lambda tile: _product(tile[0], weights[tile[1]]))
     y = lax.map(multiply, (padded.reshape(tiles, tile_rows, -1), owners))
-    return y.reshape(len(padded), -1).at[place].get(mode="fill", fill_value=0)
+    return y.reshape(padded.shape[0], -1).at[place].get(mode="fill", fill_value=0)
 
 
 def _product(x: Array, weight: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .attention import QUERIES, attend_to
+from .attention import attend_to, in_blocks
 
 BITS = 32
 QUERY_THRESHOLD = 0.5
@@ -85,16 +85,15 @@ def ternary_attention(
 def _one_sequence(
     q: Array, k: Array, scales: Array, v: Array, offset: Array, length: Array, *, scale: float
 ) -> Array:
-    queries, key = q.shape[0], jnp.arange(k.shape[0])
-    is_real, count = key < length, jax.core.min_dim(QUERIES, queries)
-    k, v = (jnp.where(is_real[:, None, None], x, 0) for x in (k * scales[..., None], v))
+    key = jnp.arange(k.shape[0])[None]
+    is_real = key < length
+    k, v = (jnp.where(is_real.reshape(-1, 1, 1), x, 0) for x in (k * scales[..., None], v))
 
     @jax.checkpoint
     def attend(rows: Array) -> Array:
         return attend_to(q[rows], k, v, is_real & (key - rows[:, None] <= offset), scale)[0]
 
-    rows = jnp.arange((queries + count - 1) // count * count).clip(0, queries - 1)
-    return lax.collapse(lax.map(attend, rows.reshape(-1, count)), 0, 2)[:queries]
+    return in_blocks(attend, q.shape[0])
 
 
 def _ternary_queries(q: Array) -> Array:

@@ -127,6 +127,8 @@ def hybrid_attention(
     shape = (*v.shape[:-1], keys.dim)
     check.that(k.shape in (shape, shape[-3:]), "k", f"have shape {shape} or {shape[-3:]}", k.shape)
     scale = check.number("scale", checked_scale(check, scale, q), at_least=1e-30)
+    is_static = not any(map(jax.export.is_symbolic_dim, keys.shape))
+    check.that(is_static, "keys", "have a static shape, which the policy reads", keys.shape)
     options: dict[str, Any] = {"scale": scale, "implementation": implementation}
     causal, length = check.flag("causal", causal), shape[-3]
 

@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 
 from pallas_ops.references import sampling as references
 from pallas_ops.references.sampling import Verified
-from pallas_ops.runtime import Check, Implementation, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Op, dispatch, exportable
 from pallas_ops.sampling import kernels
+
+exportable(Verified)
 
 _F32 = (jnp.float32,)
 _SETTINGS = "...?, ...?, ...?, ...?"

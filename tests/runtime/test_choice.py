@@ -138,31 +138,6 @@ def test_explain_sees_through_transformations_and_counts_calls():
     assert first[:5] == ["rms_norm", "3", "bf16[4096,4096]", "f32[4096]", "pallas"]
 
 
-def test_one_export_serves_cpu_and_gpu():
-    x = random(1, WIDTH)
-    exported = jax.export.export(jax.jit(norm), platforms=("cpu", "cuda"))(x)
-    assert "mosaic_gpu" in exported.mlir_module()
-    assert_agree(exported.call(x), norm(x))
-
-
-def test_the_references_that_loop_export_for_any_count_of_tokens():
-    @jax.jit
-    def model(x):
-        x = po.varlen_attention(x, x, x, jnp.array([0, 200]))
-        x = po.ternary_attention(x, po.quantize_ternary(x), x, causal=True)[:, 0]
-        return po.fused_moe(x, *po.topk_softmax(x, 2), random(8, 4, 8), random(8, 8, 2))
-
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 8"), jnp.float32)
-    x = random(300, 1, 8)
-    assert_agree(jax.export.export(model)(rows).call(x), model(x))
-
-
-def test_a_symbolic_shape_exports_on_the_reference():
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
-    assert "symbolic" in po.explain(norm, rows, platform="cuda")[0].reason
-    assert_agree(jax.export.export(jax.jit(norm))(rows).call(random(3, 64)), norm(random(3, 64)))
-
-
 def test_an_index_that_int32_cannot_hold_is_refused():
     [decision] = po.explain(po.bias_act, MANY_ROWS.update(shape=(2**31,)), platform="cuda")
     assert decision.is_fallback

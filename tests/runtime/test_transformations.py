@@ -132,11 +132,20 @@ def test_second_derivatives():
     )
 
 
-def test_gradient_under_checkpoint():
-    def loss(x):
-        return jnp.sin(po.silu_and_mul(x)).sum()
+@pytest.mark.parametrize("name", FLOAT_OPS)
+@pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_checkpoint_keeps_the_gradient_and_stores_only_the_arguments(name, where):
+    function, shapes = FLOAT_OPS[name]
+    arguments = [jnp.asarray(random(*shape, seed=i)) for i, shape in enumerate(shapes)]
 
-    assert_agree(jax.grad(jax.checkpoint(loss))(random(3, 8)), jax.grad(loss)(random(3, 8)))
+    def loss(*arguments):
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(function(*arguments)))
+
+    with po.implementation(where):
+        got, want = (jax.jit(jax.grad(f))(*arguments) for f in (jax.checkpoint(loss), loss))
+        stored = jax.eval_shape(lambda: jax.vjp(jax.checkpoint(loss), *arguments)[1])
+    assert_agree(got, want)
+    assert {x.shape for x in jax.tree.leaves(stored) if x.dtype == jnp.float32} <= set(shapes)
 
 
 def test_nan_padding_stays_out_of_the_gradient(implementation):

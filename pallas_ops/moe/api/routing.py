@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from pallas_ops.moe import router_gemm as gemm
 from pallas_ops.moe import sort, topk
 from pallas_ops.references import moe as references
-from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
 
 _ROUTER_GEMM = Op(
     references.router_gemm,
@@ -126,6 +126,7 @@ def grouped_topk(
     )
 
 
+@exportable
 class ExpertSort(NamedTuple):
     """The choices `ids[token, slot]`, by expert, then token, then slot. All are int32.
 

@@ -16,11 +16,12 @@ from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
 from pallas_ops.quant.matmul import marlin
 from pallas_ops.references import marlin as references
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
-from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
 
 _static = partial(field, default=None, kw_only=True, metadata={"static": True})
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MarlinWeight:

@@ -13,11 +13,12 @@ from pallas_ops.quant import nvfp4
 from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
-from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
 
 _SCALE_DTYPES = (jnp.float8_e4m3fn, jnp.uint8)
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NVFP4Array:

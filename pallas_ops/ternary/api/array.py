@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.references import ternary as references
-from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
 from pallas_ops.ternary import quantize
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TernaryArray:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pallas_ops.attention.api import paged_attention, varlen_attention
-from pallas_ops.runtime import Check, Implementation
+from pallas_ops.runtime import Check, Implementation, exportable
 from pallas_ops.ternary.api.array import TernaryArray
 from pallas_ops.ternary.api.attention import (
     checked_keys,
@@ -25,6 +25,7 @@ Mode = Literal["auto", "ternary", "full_precision"]
 _SPARSITY_WHEN_LONG = 0.5
 
 
+@exportable
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class HybridPolicy:
@@ -71,6 +72,7 @@ class HybridPolicy:
         return min(self.sparsity_threshold, _SPARSITY_WHEN_LONG if is_long else 1)
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class HybridDecision:

@@ -57,7 +57,7 @@ PYTREES = {
 
 def test_every_public_pytree_is_listed():
     classes = {value for name in po.__all__ if isinstance(value := getattr(po, name), type)}
-    assert classes - {po.FallbackWarning, po.ScalarType} == PYTREES.keys()
+    assert classes - {po.FallbackWarning, po.ScalarType, po.scalar_types} == PYTREES.keys()
 
 
 @pytest.mark.parametrize("kind", PYTREES, ids=lambda kind: kind.__name__)

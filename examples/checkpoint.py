@@ -1,10 +1,11 @@
-"""Reading a Hugging Face checkpoint of a Llama or a Granite mixture of experts."""
+"""Reading a Hugging Face checkpoint of a Llama, a Qwen3 or a Granite mixture of experts."""
 
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jinja2 import TemplateError
@@ -15,12 +16,13 @@ from examples import hub, matrices
 from examples.hub import CheckpointError, read_json, read_text, read_weights
 from examples.llama import Config, Dense, Experts, Layer, Matrix, Model
 
-_WITH_EXPERTS = "granitemoe"
+_DENSE, _WITH_EXPERTS = ["llama", "qwen3"], ["granitemoe", "qwen3_moe"]
 _SUPPORTED = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "partial_rotary_factor": 1.0,
+    "use_sliding_window": False,
 }
 
 
@@ -65,7 +67,7 @@ def as_chat(folder: Path, message: str) -> str | None:
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    return hub.read_config(folder, ["llama", _WITH_EXPERTS], _SUPPORTED)
+    return hub.read_config(folder, _DENSE + _WITH_EXPERTS, _SUPPORTED)
 
 
 def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None) -> matrices.Reader:
@@ -75,7 +77,7 @@ def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None)
     )
     in_files = {"quant_method": "gptq"} | gptq if gptq else awq and {"quant_method": "awq"} | awq
     stored = in_files | (settings.get("quantization_config") or {})
-    if settings["model_type"] == _WITH_EXPERTS and (stored or quantize):
+    if settings["model_type"] in _WITH_EXPERTS and (stored or quantize):
         raise CheckpointError("unsupported quantised experts: fused_moe takes them in floats")
     return matrices.reader(stored, quantize)
 
@@ -92,17 +94,26 @@ def _assemble(
     read: matrices.Reader,
     stop: tuple[int, ...],
 ) -> Model:
+    kind = settings["model_type"]
+    normed_heads = "qk" if kind.startswith("qwen3") else ""
+
     def layer(index: int) -> Layer:
         prefix = f"model.layers.{index}"
 
         def joined(block: str, *names: str) -> list[Matrix]:
             return read(weights, [f"{prefix}.{block}.{name}_proj" for name in names])
 
+        def stacked(count: int, *names: str) -> Array:
+            return jnp.stack([joined(f"mlp.experts.{e}", *names)[0] for e in range(count)])
+
         def mlp() -> Dense | Experts:
-            if settings["model_type"] != _WITH_EXPERTS:
+            if kind == "granitemoe":
+                block, names = "block_sparse_moe", ("router.layer", "input_linear", "output_linear")
+                return Experts(*(weights[f"{prefix}.{block}.{name}.weight"] for name in names))
+            router = weights.get(f"{prefix}.mlp.gate.weight")
+            if router is None:
                 return Dense(joined("mlp", "gate", "up"), joined("mlp", "down")[0])
-            names = "router.layer", "input_linear", "output_linear"
-            return Experts(*(weights[f"{prefix}.block_sparse_moe.{name}.weight"] for name in names))
+            return Experts(router, stacked(len(router), "gate", "up"), stacked(len(router), "down"))
 
         return Layer(
             attention_norm=weights[f"{prefix}.input_layernorm.weight"],
@@ -110,6 +121,7 @@ def _assemble(
             attention_out=joined("self_attn", "o")[0],
             mlp_norm=weights[f"{prefix}.post_attention_layernorm.weight"],
             mlp=mlp(),
+            head_norms=tuple(weights[f"{prefix}.self_attn.{x}_norm.weight"] for x in normed_heads),
         )
 
     if "lm_head.qweight" in weights:
@@ -122,7 +134,11 @@ def _assemble(
         max_positions=settings["max_position_embeddings"],
         stop_tokens=stop,
     )
-    if settings["model_type"] == _WITH_EXPERTS:
+    if kind in _WITH_EXPERTS:
+        config = replace(config, experts_per_token=settings["num_experts_per_tok"])
+    if kind == "qwen3_moe":
+        config = replace(config, renormalize=settings.get("norm_topk_prob", False))
+    if kind == "granitemoe":
         config = _for_granite(config, settings)
     scaling = settings.get("rope_parameters") or settings.get("rope_scaling")
     theta = (settings | (scaling or {})).get("rope_theta", 10000.0)
@@ -145,7 +161,6 @@ def _for_granite(config: Config, settings: dict[str, Any]) -> Config:
     return replace(
         config,
         eps=config.eps / residual**2,
-        experts_per_token=settings["num_experts_per_tok"],
         embedding_scale=settings.get("embedding_multiplier", 1.0) / residual,
         attention_scale=settings.get("attention_multiplier", 1.0),
         logit_scale=1 / settings.get("logits_scaling", 1.0),

@@ -1,4 +1,4 @@
-"""Generates text with a Llama or a Granite mixture of experts, on pallas-ops."""
+"""Generates text with a Llama, a Qwen3 or a Granite mixture of experts, on pallas-ops."""
 
 import argparse
 import sys

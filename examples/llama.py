@@ -1,4 +1,4 @@
-"""A Llama-architecture model on pallas-ops, dense or with experts, with a paged KV cache."""
+"""Llama and its relatives on pallas-ops, dense or with experts, with a paged KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ class Config:
     max_positions: int
     stop_tokens: tuple[int, ...]
     experts_per_token: int = 0
+    renormalize: bool = True
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     logit_scale: float = 1.0
@@ -40,13 +41,17 @@ class Experts(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """`qkv` and a dense `gate_up` are one matrix each, unless act-order keeps their parts apart."""
+    """`qkv` and a dense `gate_up` are one matrix each, unless act-order keeps their parts apart.
+
+    Qwen3 has `head_norms`, for each head of the queries and of the keys.
+    """
 
     attention_norm: Array
     qkv: list[Matrix]
     attention_out: Matrix
     mlp_norm: Array
     mlp: Dense | Experts
+    head_norms: tuple[Array, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -153,11 +158,15 @@ def _forward(
 def _feed_forward(config: Config, mlp: Dense | Experts, x: Array) -> Array:
     if isinstance(mlp, Dense):
         return linear(po.silu_and_mul(*(linear(x, w) for w in mlp.gate_up)), mlp.down)
-    weights, ids = po.topk_softmax(po.router_gemm(x, mlp.router), config.experts_per_token)
+    scores = po.router_gemm(x, mlp.router)
+    weights, ids = po.topk_softmax(scores, config.experts_per_token, renormalize=config.renormalize)
     return po.fused_moe(x, weights, ids, mlp.gate_up, mlp.down)
 
 
 def _heads(config: Config, layer: Layer, x: Array) -> list[Array]:
     joined = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
     heads = joined.reshape(len(x), -1, config.head_dim)
-    return jnp.split(heads, [heads.shape[1] - i * config.kv_heads for i in (2, 1)], 1)
+    parts = jnp.split(heads, [heads.shape[1] - i * config.kv_heads for i in (2, 1)], 1)
+    for i, weight in enumerate(layer.head_norms):
+        parts[i] = po.rms_norm(parts[i], weight, eps=config.eps)
+    return parts

@@ -1,8 +1,11 @@
 """What transformers computes. Run `python -m tests.transformers_oracle` to record it again."""
 
+import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,6 +22,14 @@ CHAT_MESSAGE = "Why is the sky blue?"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MIXTURE_RECORDING = RECORDING.with_name("granite.npz")
 MIXTURE_TOKENS = 16
+
+QWEN_RECORDING = RECORDING.with_name("qwen3.npz")
+QWEN_TOKENS = list(range(3, 23))
+QWENS = {
+    "dense": {"model_type": "qwen3"},
+    "experts": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "first_layer_dense": {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
+}
 
 ENCODER = "answerdotai/ModernBERT-base"
 ENCODER_RECORDING = RECORDING.with_name("modernbert.npz")
@@ -89,6 +100,34 @@ def save_small_mixture(folder):
     GraniteMoeForCausalLM(config).save_pretrained(folder)
 
 
+def save_small_qwen(folder, name):
+    """One of `QWENS`, with the same random weights wherever it is written."""
+    config = {"vocab_size": 32, "hidden_size": 24, "num_hidden_layers": 2, "head_dim": 16}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32}
+    config |= {"intermediate_size": 8, "moe_intermediate_size": 8, "rms_norm_eps": 1e-6}
+    config |= {"num_experts": 4, "num_experts_per_tok": 2, "rope_theta": 1e6} | QWENS[name]
+    shapes = {"model.embed_tokens": (32, 24), "model.norm": (24,), "lm_head": (32, 24)}
+    for i in range(2):
+        attention = {"q_proj": (64, 24), "k_proj": (32, 24), "v_proj": (32, 24), "o_proj": (24, 64)}
+        attention |= {"q_norm": (16,), "k_norm": (16,)}
+        layer = {f"self_attn.{part}": shape for part, shape in attention.items()}
+        layer |= {"input_layernorm": (24,), "post_attention_layernorm": (24,)}
+        blocks = ["mlp"]
+        if name != "dense" and i not in config.get("mlp_only_layers", ()):
+            layer["mlp.gate"], blocks = (4, 24), [f"mlp.experts.{e}" for e in range(4)]
+        for block in blocks:
+            layer |= {f"{block}.{part}_proj": (8, 24) for part in ("gate", "up")}
+            layer[f"{block}.down_proj"] = 24, 8
+        shapes |= {f"model.layers.{i}.{part}": shape for part, shape in layer.items()}
+    rng = np.random.RandomState(0)  # Unlike a Generator's, its stream never changes.
+    weights = {
+        f"{k}.weight": np.float32(rng.normal(len(s) == 1, 0.3, s)) for k, s in shapes.items()
+    }
+    save_file(weights, Path(folder, "model.safetensors"))
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def run(model, ids):
     """The final hidden states and the logits, on the CPU in f32."""
     import torch
@@ -155,6 +194,14 @@ def record_mixture():
     np.savez_compressed(MIXTURE_RECORDING, **arrays)
 
 
+def record_qwens():
+    arrays = {}
+    for name in QWENS:
+        with tempfile.TemporaryDirectory() as folder:
+            arrays[name] = run(load(save_small_qwen(folder, name)), QWEN_TOKENS)[1]
+    np.savez_compressed(QWEN_RECORDING, **arrays)
+
+
 def record_encoder():
     """Each text alone, so with no padding or packing."""
     import torch
@@ -171,4 +218,5 @@ def record_encoder():
 if __name__ == "__main__":
     record()
     record_mixture()
+    record_qwens()
     record_encoder()

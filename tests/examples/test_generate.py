@@ -123,6 +123,8 @@ def test_stops_at_the_end_token(folder, dtype, capsys):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'"),
+        ({"model_type": "qwen3"}, "lack 'model.layers.0.self_attn.q_norm.weight'"),
+        ({"model_type": "qwen3", "use_sliding_window": True}, "unsupported use_sliding_window"),
         ({"attention_bias": True}, "unsupported attention_bias"),
         ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quant_method 'hqq'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "unsupported bits 3"),

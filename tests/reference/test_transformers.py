@@ -1,4 +1,4 @@
-"""SmolLM2, Granite, ModernBERT and the scaled rope tables against a recording of transformers."""
+"""The examples' models and the scaled rope tables against a recording of transformers."""
 
 import time
 
@@ -91,6 +91,14 @@ def test_granite_s_logits_and_greedy_tokens(record_property):
         assert error < 1e-4
         assert own[len(want) - 1 : -1].argmax(-1).tolist() == texts[i][len(want) :]
     assert f"{time.strftime('%B %d, %Y')}." in checkpoint.as_chat(folder, oracle.CHAT_MESSAGE)
+
+
+@pytest.mark.parametrize("name", oracle.QWENS)
+def test_a_small_qwen3_s_logits(name, tmp_path):
+    model = checkpoint.load_model(oracle.save_small_qwen(tmp_path, name), jnp.float32)
+    batch, cache = decoding.Prompts.of([oracle.QWEN_TOKENS]), llama.empty_cache(model, 1, 32)
+    logits = llama.logits(model, jax.jit(llama.prefill)(model, *batch, cache)[0])
+    np.testing.assert_allclose(logits, np.load(oracle.QWEN_RECORDING)[name], atol=1e-4, rtol=0)
 
 
 def test_modernbert_on_packed_texts(record_property):

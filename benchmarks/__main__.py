@@ -19,7 +19,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     measure = commands.add_parser("run", help="time a suite on this GPU, and write the results")
     measure.add_argument("suite", choices=SUITES)
-    measure.add_argument("--ops", nargs="+", metavar="OP", help="default: all of the suite's")
+    measure.add_argument("--ops", nargs="+", metavar="OP", help="ops or models (default: all)")
     measure.add_argument("--out", type=Path, required=True, help="a JSON file")
     show = commands.add_parser("report", help="print the tables for a file of results")
     show.add_argument("suite", choices=SUITES)
@@ -39,16 +39,14 @@ def main() -> None:
         print(suite.tables(json.loads(file.read_text())))
         return
 
-    known = sorted({workload.case.op.__name__ for workload in suite.workloads})
+    known = sorted(set(map(suite.subject, suite.workloads)))
     if unknown := set(options.ops or ()) - set(known):
         parser.error(f"unknown op {min(unknown)!r}; choose from {', '.join(known)}")
     if jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU")
     with options.out.open("a"):  # A path that cannot be written fails now, not after the run.
         pass
-    results = suite.run(
-        [w for w in suite.workloads if w.case.op.__name__ in (options.ops or known)]
-    )
+    results = suite.run([w for w in suite.workloads if suite.subject(w) in (options.ops or known)])
     options.out.write_text(page.to_json(results))
     print(suite.tables(results))
 

@@ -71,15 +71,22 @@ def _checked_calls(workload: Workload) -> Calls:
 
 
 def _timed(workload: Workload, calls: Calls, ceiling: int) -> Results:
-    times = {name: round(us, 2) for name, us in workload.fixed.items()}
-    for name, call in calls.items():
-        rival, us = name.partition(",")[0], round(timing.flushed_kernel_time(call)[0], 2)
-        times[rival] = min(us, times.get(rival, us))
+    measured = {name: timing.flushed_kernel_time(call)[0] for name, call in calls.items()}
+    times = fastest_forms({**workload.fixed, **measured})
     if workload.bytes_moved:
         times[COPY] = round(workload.bytes_moved / ceiling / 1e3, 2)
     record = {"case": str(workload.case), "us": times, "targets": dict(workload.targets)}
     print(record, flush=True)
     return record
+
+
+def fastest_forms(times: Mapping[str, float]) -> dict[str, float]:
+    """The least time of each rival, whose forms differ in name only after a comma."""
+    least: dict[str, float] = {}
+    for name, us in times.items():
+        rival = name.partition(",")[0]
+        least[rival] = round(min(us, least.get(rival, us)), 2)
+    return least
 
 
 @jax.jit
@@ -88,7 +95,7 @@ def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.linalg.norm(got.reshape(want.shape) - want) / jnp.linalg.norm(want)
 
 
-def tables(results: Results) -> str:
+def tables(results: Results, subject: str = "op") -> str:
     names = dict.fromkeys(name for record in results["calls"] for name in record["us"])
     rivals = sorted(names.keys() - {OURS}, key=lambda name: (name == REFERENCE, name.lower()))
 
@@ -98,7 +105,7 @@ def tables(results: Results) -> str:
         targets = ", ".join(f"{ratio:g}x {name}" for name, ratio in record["targets"].items())
         return [record["case"], f"{ours:.1f}", *cells, targets]
 
-    table = page.table(["op", OURS, *rivals, "target"], map(row, results["calls"]))
+    table = page.table([subject, OURS, *rivals, "target"], map(row, results["calls"]))
     return (
         f"{page.heading(results)}\n\nMicroseconds, and in brackets our speed-up.\n\n{table}\n\n"
         f"{page.missed_targets(_misses(results))}"

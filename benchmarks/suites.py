@@ -3,12 +3,15 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from benchmarks import attention, contest, matmul, moe, page, rows, ternary
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
+from benchmarks.models import run as models
+from benchmarks.models import workloads as models_workloads
 from benchmarks.rowwise import report as rowwise_report
 from benchmarks.rowwise import run as rowwise
 from benchmarks.rowwise import workloads as rowwise_workloads
@@ -18,9 +21,12 @@ from benchmarks.sampling import workloads as sampling_workloads
 
 
 class Suite(NamedTuple):
+    """`subject` names a workload's op or model."""
+
     workloads: Sequence[Any]
     run: Callable[[Sequence[Any]], page.Results]
     tables: Callable[[page.Results], str]
+    subject: Callable[[Any], str] = attrgetter("case.op.__name__")
 
 
 SUITES = {
@@ -34,6 +40,12 @@ SUITES = {
     ),
     "moe": Suite(moe.WORKLOADS, partial(contest.run, peers=moe.PEERS), contest.tables),
     "ternary": Suite(ternary.WORKLOADS, contest.run, contest.tables),
+    "models": Suite(
+        models_workloads.WORKLOADS,
+        models.run,
+        partial(contest.tables, subject="model"),
+        attrgetter("model"),
+    ),
 }
 
 
@@ -44,5 +56,7 @@ def recorded(suite: str) -> page.Results:
 def updated_page() -> str:
     text = page.PAGE.read_text()
     for name, suite in SUITES.items():
-        text = page.with_section(text, name, suite.tables(recorded(name)))
+        has_run = page.results_file(name).exists()
+        section = suite.tables(recorded(name)) if has_run else "No run is recorded.\n"
+        text = page.with_section(text, name, section)
     return text

@@ -1,7 +1,7 @@
 """The clocks: kernel time with a cold L2, and a device loop for small calls."""
 
 import statistics
-import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,7 +36,7 @@ class _AlreadyCompiled:
     lower = trace = __call__
 
 
-def _trace_kernels(run: Callable[[], Any]) -> list[tuple[str, float]]:
+def trace_kernels(run: Callable[[], Any]) -> list[tuple[str, float]]:
     """The name and the milliseconds of every kernel that `run` launches, from any library."""
     cupti = profiler.Cupti(finalize=False)
     _, kernels = cupti.measure(_AlreadyCompiled(run), aggregate=False)()
@@ -56,7 +56,7 @@ def kernel_time(calls: Sequence[Callable[[], Any]]) -> float:
         for call in islice(cycle(calls), _REPEATS):
             recent.append(jax.block_until_ready(call()))
 
-    times = [milliseconds for _, milliseconds in _trace_kernels(run)]
+    times = [milliseconds for _, milliseconds in trace_kernels(run)]
     each = len(times) // _REPEATS
     return 1e3 * statistics.median(sum(times[i : i + each]) for i in range(0, len(times), each))
 
@@ -73,9 +73,14 @@ def flushed_kernel_time(call: Callable[[], Any]) -> tuple[float, int]:
             jax.block_until_ready(flush())
             jax.block_until_ready(call())
 
-    times = np.reshape([milliseconds for _, milliseconds in _trace_kernels(run)], (_REPEATS, -1))
-    own = times[:, len(_trace_kernels(flush)) :]
+    times = np.reshape([milliseconds for _, milliseconds in trace_kernels(run)], (_REPEATS, -1))
+    own = times[:, len(trace_kernels(flush)) :]
     return 1e3 * float(np.median(own.sum(1))), own.shape[1]
+
+
+def wall_time(call: Callable[[], Any]) -> float:
+    """The median microseconds of a call that waits for its results, with the gaps in it."""
+    return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=_REPEATS))
 
 
 def copies_of(inputs: Inputs) -> list[Inputs]:
@@ -158,16 +163,11 @@ class DeviceLoop:
 
     def time(self, inputs: Inputs) -> float:
         """The median microseconds of one call."""
-        run, seconds = self._bind(inputs), []
-        for _ in range(_REPEATS):
-            start = time.perf_counter()
-            run()
-            seconds.append(time.perf_counter() - start)
-        return 1e6 * statistics.median(seconds) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY)
+        return wall_time(self._bind(inputs)) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY)
 
     def launches(self, inputs: Inputs) -> int:
         """The kernels in one call. Ask after all timing: the profiler slows launches for good."""
-        return round(len(_trace_kernels(self._bind(inputs))) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY))
+        return round(len(trace_kernels(self._bind(inputs))) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY))
 
     def _bind(self, inputs: Inputs) -> Callable[[], None]:
         results = jax.tree.map(lambda t: np.zeros(t.shape, t.dtype), self._types[1])

@@ -104,7 +104,7 @@ def _assemble(
             return read(weights, [f"{prefix}.{block}.{name}_proj" for name in names])
 
         def stacked(count: int, *names: str) -> Array:
-            return jnp.stack([joined(f"mlp.experts.{e}", *names)[0] for e in range(count)])
+            return jnp.asarray([joined(f"mlp.experts.{e}", *names)[0] for e in range(count)])
 
         def mlp() -> Dense | Experts:
             if kind == "granitemoe":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 import pallas_ops as po
@@ -76,13 +76,22 @@ def encode(model: Model, tokens: Array, cu_seqlens: Array) -> Array:
         x = residual.astype(dtype)
         if layer.attention_norm is not None:
             x = norm(residual, layer.attention_norm, out_dtype=dtype)
-        q, k, v = ((x @ w.T).reshape(len(x), -1, config.head_dim) for w in layer.qkv)
+        q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in _apart(x, layer.qkv))
         rope = model.global_rope if window is None else model.local_rope
         heads = po.varlen_attention(q, k, v, cu_seqlens, window=window, rope_cache=rope)
         residual += heads.reshape(x.shape) @ layer.attention_out.T
         x = norm(residual, layer.mlp_norm, out_dtype=dtype)
         residual += po.gelu_and_mul(x @ layer.gate_up.T) @ layer.down.T
     return norm(residual, model.final_norm)
+
+
+def _apart(x: Array, matrices: list[Array]) -> list[Array]:
+    """Each waits for the last. Otherwise XLA joins them, and then copies their results apart."""
+    products: list[Array] = []
+    for w in matrices:
+        x, product = lax.optimization_barrier((x, x @ w.T))
+        products.append(product)
+    return products
 
 
 def logits(model: Model, hidden: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Whole models, beside the same models in plain JAX."""

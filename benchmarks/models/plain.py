@@ -1,0 +1,115 @@
+"""The same models in plain JAX, written for speed: joined matrices, and caches with no pages."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks.moe import xla
+from examples import llama, modernbert
+
+Caches = list[tuple[Array, Array]]
+"""Each layer's keys and values, `[sequences, positions, kv_heads, head_dim]`."""
+
+
+class Form(NamedTuple):
+    """The choices whose best depends on the shape."""
+
+    attention: Literal["cudnn", "xla"]
+    experts: Callable[..., Array] = xla.dense_layer
+
+    def attend(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
+        return jax.nn.dot_product_attention(q, k, v, implementation=self.attention, **options)
+
+
+def prefill(form: Form, model: llama.Model, tokens: Array, caches: Caches) -> tuple[Array, Caches]:
+    """The final hidden states of `[sequences, N]` tokens."""
+
+    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
+        return form.attend(q, k, v, is_causal=True)
+
+    return _forward(form, model, tokens, 0, caches, attend)
+
+
+def extend(
+    form: Form, model: llama.Model, tokens: Array, start: Array, caches: Caches
+) -> tuple[Array, Caches]:
+    """Those of `[sequences, 1]` tokens. They share one position, which saves a scatter."""
+
+    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
+        return form.attend(q, keys, values, key_value_seq_lengths=jnp.full(len(q), start + 1))
+
+    return _forward(form, model, tokens, start, caches, attend)
+
+
+def _forward(
+    form: Form, model: Any, tokens: Array, start: Any, caches: Caches, attend: Callable[..., Array]
+) -> tuple[Array, Caches]:
+    config, x, written = model.config, model.embedding[tokens], []
+    norm = partial(_rms_norm, eps=config.eps)
+    write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
+    angles = lax.dynamic_slice_in_dim(model.rope, start, tokens.shape[1])
+    for layer, (keys, values) in zip(model.layers, caches, strict=True):
+        joined = norm(x, layer.attention_norm) @ layer.qkv[0].T
+        heads = joined.reshape(*tokens.shape, -1, config.head_dim)
+        q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
+        if layer.head_norms:
+            q, k = map(norm, (q, k), layer.head_norms)
+        q, k = _rotate(q, angles), _rotate(k, angles)
+        written.append((write(keys, k), write(values, v)))
+        x += attend(q, k, v, *written[-1]).reshape(*tokens.shape, -1) @ layer.attention_out.T
+        rows = norm(x, layer.mlp_norm).reshape(tokens.size, -1)
+        x += _feed_forward(form, config, layer.mlp, rows).reshape(x.shape)
+    return norm(x, model.final_norm), written
+
+
+def _feed_forward(form: Form, config: llama.Config, mlp: Any, x: Array) -> Array:
+    if isinstance(mlp, llama.Dense):
+        return _gated(jax.nn.silu, x, mlp.gate_up[0], mlp.down)
+    scores = jnp.matmul(x, mlp.router.T, preferred_element_type=jnp.float32)
+    weights, ids = xla.topk_softmax(scores, config.experts_per_token)
+    return form.experts(x, weights, ids, mlp.gate_up, mlp.down)
+
+
+def encode(form: Form, model: modernbert.Model, tokens: Array, lengths: Array) -> Array:
+    """The final hidden states of padded `[sequences, N]` tokens, with an f32 residual like ours."""
+    config, dtype, at = model.config, model.embedding.dtype, jnp.arange(tokens.shape[1])
+    norm = partial(_layer_norm, eps=config.eps)
+    gelu = partial(jax.nn.gelu, approximate=False)
+    attend = partial(form.attend, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    residual = norm(model.embedding[tokens].astype(jnp.float32), model.embedding_norm)
+    for layer, window in zip(model.layers, config.windows, strict=True):
+        x = residual if layer.attention_norm is None else norm(residual, layer.attention_norm)
+        x = x.astype(dtype)
+        q, k, v = ((x @ w.T).reshape(*tokens.shape, -1, config.head_dim) for w in layer.qkv)
+        angles = (model.global_rope if window is None else model.local_rope)[: len(at)]
+        # cuDNN has no window that looks ahead, so it takes that as a mask.
+        mask = None if window is None else (jnp.abs(at - at[:, None]) <= window)[None, None]
+        heads = attend(_rotate(q, angles), _rotate(k, angles), v, mask=mask)
+        residual += heads.reshape(x.shape) @ layer.attention_out.T
+        x = norm(residual, layer.mlp_norm).astype(dtype)
+        residual += _gated(gelu, x, layer.gate_up, layer.down)
+    return norm(residual, model.final_norm)
+
+
+def _gated(activation: Callable[[Array], Array], x: Array, gate_up: Any, down: Any) -> Array:
+    gate, up = jnp.split((x @ gate_up.T).astype(jnp.float32), 2, -1)
+    return (activation(gate) * up).astype(x.dtype) @ down.T
+
+
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
+
+
+def _layer_norm(x: Array, weight: Array, eps: float) -> Array:
+    return jax.nn.standardize(x, epsilon=eps) * weight
+
+
+def _rotate(x: Array, angles: Array) -> Array:
+    (cos, sin), (first, second) = jnp.split(angles[:, None], 2, -1), jnp.split(x, 2, -1)
+    halves = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate(halves, -1).astype(x.dtype)

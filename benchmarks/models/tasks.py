@@ -1,0 +1,145 @@
+"""Each task as a program on pallas-ops, and as one for each form of plain JAX."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from benchmarks.contest import OURS
+from benchmarks.models import plain, weights
+from benchmarks.models.plain import Caches, Form
+from benchmarks.models.weights import Draw, Shape
+from examples import llama, modernbert
+
+
+class Program(NamedTuple):
+    """`function(model, inputs, cache)` gives hidden states and the cache, which is donated.
+
+    Attributes:
+      comparable: The index of the states that every program of a task has in common.
+    """
+
+    function: Callable[[Any, Any, Any], tuple[Any, Any]]
+    model: Any
+    inputs: Any
+    cache: Any = None
+    comparable: Any = ...
+
+    def bind(self) -> Callable[[], Any]:
+        """A call that can be repeated, on its own copy of the cache."""
+        function = jax.jit(self.function, donate_argnums=2)
+        inputs, cache = jax.device_put(self.inputs), jax.tree.map(jnp.copy, self.cache)
+
+        def call() -> Any:
+            nonlocal cache
+            states, cache = jax.block_until_ready(function(self.model, inputs, cache))
+            return states
+
+        return call
+
+
+Programs = dict[str, Program]
+Forms = Mapping[str, Form]
+
+
+@dataclass(frozen=True)
+class Decode:
+    """Greedy steps in a device loop, after `context` tokens whose keys and values are random."""
+
+    batch: int
+    context: int
+    int4: bool = False
+    steps: int = 32
+
+    def programs(self, shape: Shape, forms: Forms) -> Programs:
+        """Only first steps are comparable, since rounding may then pick another token."""
+        model = weights.decoder(shape)
+        own, floats = weights.in_int4(model) if self.int4 else (model, model)
+        caches = _caches(shape, self.batch, self.context + self.steps)
+        inputs = _tokens(shape, self.batch, 1), self.context + np.arange(self.steps, dtype=np.int32)
+
+        def extend(model: llama.Model, tokens: Array, start: Array, cache: Any) -> Any:
+            return llama.extend(model, tokens, jnp.full(self.batch, start), cache)
+
+        return {OURS: Program(partial(_greedy, extend), own, inputs, _paged(caches), 0)} | {
+            name: Program(partial(_greedy, partial(plain.extend, form)), floats, inputs, caches, 0)
+            for name, form in forms.items()
+        }
+
+
+def _greedy(extend: Callable[..., Any], model: llama.Model, inputs: Any, cache: Any) -> Any:
+    def step(state: tuple[Array, Any], start: Array) -> tuple[tuple[Array, Any], Array]:
+        hidden, cache = extend(model, state[0], start, state[1])
+        return (lax.argmax(llama.logits(model, hidden), 2, jnp.int32), cache), hidden
+
+    tokens, starts = inputs
+    (_, cache), states = lax.scan(step, (tokens, cache), starts)
+    return states, cache
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """One prompt, written to a cache."""
+
+    tokens: int
+    steps = 1
+
+    def programs(self, shape: Shape, forms: Forms) -> Programs:
+        model, caches = weights.decoder(shape), _caches(shape, 1, self.tokens)
+        tokens = _tokens(shape, 1, self.tokens)
+        packed = tokens[0], np.array([0, self.tokens], np.int32)
+
+        def prefill(model: llama.Model, inputs: tuple[Array, Array], cache: Any) -> Any:
+            return llama.prefill(model, *inputs, cache)
+
+        return {OURS: Program(prefill, model, packed, _paged(caches))} | {
+            name: Program(partial(plain.prefill, form), model, tokens, caches, 0)
+            for name, form in forms.items()
+        }
+
+
+@dataclass(frozen=True)
+class Encode:
+    """Texts that we pack end to end, and that plain JAX pads to the longest."""
+
+    lengths: tuple[int, ...]
+    steps = 1
+
+    def programs(self, shape: Shape, forms: Forms) -> Programs:
+        model, lengths = weights.encoder(shape), np.array(self.lengths, np.int32)
+        tokens = _tokens(shape, len(lengths), max(lengths))
+        is_real = np.arange(max(lengths)) < lengths[:, None]
+        packed = tokens[is_real], np.cumsum([0, *lengths], dtype=np.int32)
+
+        def uncached(encode: Callable[..., Array]) -> Callable[..., Any]:
+            return lambda model, inputs, _: (encode(model, *inputs), None)
+
+        return {OURS: Program(uncached(modernbert.encode), model, packed)} | {
+            name: Program(
+                uncached(partial(plain.encode, form)), model, (tokens, lengths), None, is_real
+            )
+            for name, form in forms.items()
+        }
+
+
+def _tokens(shape: Shape, *size: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(shape.vocabulary, size=size, dtype=np.int32)
+
+
+def _caches(shape: Shape, sequences: int, positions: int) -> Caches:
+    draw, pages = Draw(shape.dtype, seed=1), -(-positions // llama.PAGE_SIZE)
+    size = sequences, pages * llama.PAGE_SIZE, shape.kv_heads, shape.head_dim
+    return [(draw.normal(*size), draw.normal(*size)) for _ in range(shape.layers)]
+
+
+def _paged(caches: Caches) -> llama.KVCache:
+    """The same keys and values, in pages whose order is random."""
+    sequences, positions, *head = caches[0][0].shape
+    table = np.random.default_rng(0).permutation(sequences * positions // llama.PAGE_SIZE)
+    pages = jax.tree.map(lambda x: x.reshape(-1, llama.PAGE_SIZE, *head)[table.argsort()], caches)
+    return llama.KVCache(pages, jnp.asarray(table.reshape(sequences, -1), jnp.int32))

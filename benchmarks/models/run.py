@@ -12,7 +12,7 @@ from benchmarks.models.tasks import Program, Programs
 from benchmarks.models.workloads import PLAIN, Workload
 from benchmarks.page import Results
 
-_CHECKED_LAYERS, _TOLERANCE = 2, 0.02
+_CHECKED_LAYERS, _TOLERANCE = 2, 0.01
 
 
 def run(workloads: Sequence[Workload]) -> Results:

@@ -47,9 +47,9 @@ def test_a_model_that_differs_is_not_timed():
     programs = Encode((9, 1, 4)).programs(ENCODER, FORMS)
     model = programs[PLAIN].model
     programs[PLAIN] = programs[PLAIN]._replace(
-        model=replace(model, final_norm=model.final_norm * 1.03)
+        model=replace(model, final_norm=model.final_norm * 1.011)
     )
-    with pytest.raises(RuntimeError, match=r"plain JAX differ by 2\.9%"):
+    with pytest.raises(RuntimeError, match=r"plain JAX differ by 1\.1%"):
         run.check_agreement(programs)
 
 

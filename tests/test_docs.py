@@ -41,5 +41,6 @@ def test_the_benchmark_page_is_generated_from_the_results():
 
 
 def test_every_op_is_benchmarked():
-    timed = {suite.subject(workload) for suite in SUITES.values() for workload in suite.workloads}
-    assert timed >= {case.op.__name__ for case in CASES}
+    suites = [suite for name, suite in SUITES.items() if name != "models"]
+    timed = {workload.case.op for suite in suites for workload in suite.workloads}
+    assert timed == {case.op for case in CASES}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.mosaic import hopper
 from pallas_ops.runtime import gpu
 
 _PARAMS = plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True)
@@ -27,6 +28,7 @@ def launch(
     result_types: Any,
     shared: Sequence[Any] = (),
     by_thread: bool = False,
+    warpgroups: int | None = None,
 ) -> Any:
     """Runs `body(block, inputs, results, *shared)` on `blocks` warpgroups, with refs in pytrees.
 
@@ -36,6 +38,7 @@ def launch(
     Args:
       by_thread: For a body written with `threads`, which leaves no layout to infer. Interpreted,
         it scatters by rewriting a whole array, which must not be taken for a race between blocks.
+      warpgroups: Of a block, for a body that tells them apart by the axis "warpgroup".
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     types, result_tree = jax.tree.flatten(result_types)
@@ -56,6 +59,7 @@ def launch(
             grid_names=("block",),
             kernel_name=name,
             compiler_params=WITH_GIVEN_LAYOUTS if by_thread else _PARAMS,
+            **(hopper.roles(warpgroups, "warpgroup") if warpgroups else {}),
         )(*arrays)
     return jax.tree.unflatten(result_tree, results)
 

@@ -27,7 +27,7 @@ LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((THREADS,), (32,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
 _REGISTER = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def thread_index() -> Register:
@@ -92,8 +92,18 @@ def twice(pair: Register, half: int) -> Register:
     return instruction(ptx, lambda pair: (pair >> 16 * half & 0xFFFF) * 0x10001, pair)
 
 
+def transposed(a: Register, b: Register) -> list[Register]:
+    """The first halves of two pairs, and their second halves."""
+    return [
+        instruction("prmt.b32 $0, $1, $2, 0x5410;", lambda a, b: a & 0xFFFF | b << 16, a, b),
+        instruction(
+            "prmt.b32 $0, $1, $2, 0x7632;", lambda a, b: a >> 16 & 0xFFFF | b & -0x10000, a, b
+        ),
+    ]
+
+
 def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
-    """A pair of halves, or of E4M3 values in the low two bytes, as a pair of `target`."""
+    """A pair of halves, or of FP8 values in the low two bytes, as a pair of `target`."""
 
     def simulate(pair: Register) -> Register:
         return _pair(_values(pair, source)[:, :2], target)
@@ -101,12 +111,13 @@ def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
     if jnp.dtype(source) == target:
         return pair
     split = ".reg .b16 h<2>; mov.b32 {h0, h1}, $1;"
-    if jnp.dtype(source) != jnp.float8_e4m3fn:
+    if jnp.dtype(source).itemsize == 2:
         widen = " ".join(f"cvt.f32.{ptx_type(source)} f{i}, h{i};" for i in (0, 1))
         narrow = f"cvt.rn.{ptx_type(target)}x2.f32 $0, f1, f0;"
         return instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
     if jnp.dtype(target) == jnp.float16:
-        return instruction(f"{{ {split} cvt.rn.f16x2.e4m3x2 $0, h0; }}", simulate, pair)
+        widen = f"cvt.rn.f16x2.{ptx_type(source)}x2 $0, h0;"
+        return instruction(f"{{ {split} {widen} }}", simulate, pair)
     return convert(convert(pair, source, jnp.float16), jnp.float16, target)
 
 

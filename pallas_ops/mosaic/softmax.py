@@ -13,8 +13,8 @@ from pallas_ops.mosaic.hopper import MATRIX, ROWS, filled, spread
 from pallas_ops.runtime import gpu
 
 NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
-_FEWEST_KEYS, _MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
-_MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
+_FEWEST_KEYS, MOST_PARTS = 128, 64  # Past either, adding the parts up takes more than it saves.
+MOST_KEYS = 8192  # In a part, so that one long sequence does not hold up a batch.
 
 
 class Softmax(NamedTuple):
@@ -54,7 +54,7 @@ def mask_from(scores: Array, stop: Array) -> Array:
 def parts_for(blocks: int, keys: int) -> int:
     """How many parts to cut the keys into, when `blocks` would each take them all."""
     to_fill = min(2 * gpu.multiprocessors() // blocks, keys // _FEWEST_KEYS)
-    return min(max(to_fill, pl.cdiv(keys, _MOST_KEYS)), _MOST_PARTS)
+    return min(max(to_fill, pl.cdiv(keys, MOST_KEYS)), MOST_PARTS)
 
 
 def combined(outs: Array, lse: Array) -> Array:

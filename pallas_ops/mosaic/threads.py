@@ -181,6 +181,30 @@ def read_run(ref: Any, index: Index, count: int) -> list[Register]:
     return list(map(_widened, gather(ref, index)))
 
 
+def read_words(ref: Any, index: Index, offsets: Sequence[int], count: int) -> list[Register]:
+    """The bits of `count` elements, up to 16 bytes, from each of `offsets` past `index` on."""
+    *leading, last = index = list(map(each, index))
+    size = count * ref.dtype.itemsize // 4
+    if gpu.is_simulated.value:
+        columns = jnp.concatenate([last + at + jnp.arange(count)[:, None] for at in offsets])
+        runs = ref[...].at[*leading, columns].get(mode="fill")
+        by_word = runs.reshape(-1, 4 // ref.dtype.itemsize, THREADS).mT
+        return list(lax.bitcast_convert_type(by_word, jnp.int32))
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), [LAYOUT] * ref.ndim),
+        return_type=[plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)] * len(offsets) * size,
+    )
+    def gather(_: Any, memref: Any, index: Any) -> list[Any]:
+        first, element = address(memref, index), _bits_of(memref)
+        words = ir.VectorType.get((size,), ir.IntegerType.get_signless(32))
+        pointers = (mgpu.utils.getelementptr(first, [offset], element) for offset in offsets)
+        runs = [llvm.load(words, pointer, alignment=4 * size) for pointer in pointers]
+        return [as_register(vector.extract(run, [], [i])) for run in runs for i in range(size)]
+
+    return gather(ref, index)
+
+
 def write(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
     """`ref[index] = value`, by the threads `where` says."""
     _update(ref, index, value, where, "set")
@@ -208,8 +232,13 @@ def address(memref: Any, index: Sequence[Any]) -> Any:
     i64, pointer = ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(memref)
     for register, stride in zip(index, memref.type.get_strides_and_offset()[0], strict=True):
         offset = arith.muli(arith.extui(i64, value_of(register)), mgpu.c(stride, i64))
-        pointer = mgpu.utils.getelementptr(pointer, [offset], memref.type.element_type)
+        pointer = mgpu.utils.getelementptr(pointer, [offset], _bits_of(memref))
     return pointer
+
+
+def _bits_of(memref: Any) -> Any:
+    """An integer as wide as an element, since LLVM has no FP8."""
+    return ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
 
 
 def _update(ref: Any, index: Index, value: Any, where: Any, how: Literal["set", "add"]) -> None:

@@ -2,7 +2,8 @@
 
 Lane `4g + q` holds row `g` of the left operand and of the result, and column `g` of the right
 operand. It has columns `2q` and `2q + 1` of the result, and two pairs of halves of each operand:
-at `2q` and at `2q + 8` along the 16 that are summed over. The instruction's other 8 rows are idle.
+at `2q` and at `2q + 8` along the 16 that are summed over. Rows `g + 8` are optional. In the left
+operand each of their pairs follows that of row `g`, and in the result they come last.
 """
 
 from collections.abc import Sequence
@@ -22,31 +23,43 @@ from pallas_ops.runtime import gpu
 ROWS = 8
 
 
+def place() -> tuple[Register, Register]:
+    """The lane's `g` and `q`."""
+    return threads.lane_index() >> 2, threads.lane_index() & 3
+
+
 def multiply_add(
     a: Sequence[Register], b: Sequence[Register], total: Sequence[Register], dtype: DTypeLike
 ) -> list[Register]:
-    """`total + a @ b` in f32, for `[8, 16]` by `[16, 8]`."""
+    """`total + a @ b` in f32, for `[8, 16]` or `[16, 16]` by `[16, 8]`."""
+    count = len(total)
     if gpu.is_simulated.value:
         left, right = (
-            lax.bitcast_convert_type(jnp.stack(list(x), 1), dtype)
+            lax.bitcast_convert_type(jnp.stack(list(x)), dtype)
             .astype(jnp.float32)
-            .reshape(4, 8, 16)
+            .reshape(2, -1, 4, 8, 4, 2)
             for x in (a, b)
         )
-        product = (left @ right.mT).reshape(THREADS, 2)
-        return [x + product[:, i] for i, x in enumerate(total)]
+        product = jnp.einsum("hswgqp,hownqp->swgn", left, right).reshape(-1, THREADS, 2)
+        return [x + product[i // 2, :, i % 2] for i, x in enumerate(total)]
 
     half = ptx_type(dtype)
+    operands = {
+        2: "{$0, $1, idle0, idle1}, {$2, none, $3, none}, {$4, $5}, {$6, $7, zero, zero}",
+        4: "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}",
+    }
     ptx = (
         "{ .reg .b32 none; .reg .f32 zero, idle<2>; mov.b32 none, 0; mov.f32 zero, 0.0; "
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 {{$0, $1, idle0, idle1}}, "
-        "{$2, none, $3, none}, {$4, $5}, {$6, $7, zero, zero}; }"
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 {operands[count]}; }}"
     )
+    constraints = ",".join(["=f"] * count + ["r"] * (count + 2) + ["f"] * count)
 
-    @plgpu.inline_mgpu(arg_types=(LAYOUT,) * 6, return_type=_types(jnp.float32, 2))
+    @plgpu.inline_mgpu(
+        arg_types=(LAYOUT,) * (2 * count + 2), return_type=_types(jnp.float32, count)
+    )
     def run(_: Any, *operands: Any) -> list[Any]:
         values = list(map(value_of, operands))
-        return _results(ptx, "=f,=f,r,r,r,r,f,f", values, jnp.float32, ir.F32Type.get(), 2)
+        return _results(ptx, constraints, values, jnp.float32, ir.F32Type.get(), count)
 
     return run(*a, *b, *total)
 

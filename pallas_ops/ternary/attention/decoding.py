@@ -6,7 +6,6 @@ them straight into its operand, and keeps a softmax of its own. The four are mer
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -16,11 +15,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import registers, threads, warp_mma
+from pallas_ops.mosaic import registers, threads, warp_mma, warp_softmax
 from pallas_ops.mosaic.hopper import RUN
-from pallas_ops.mosaic.registers import Register, thread_index
+from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.softmax import NO_KEY
-from pallas_ops.mosaic.threads import WARPS, shuffle
 from pallas_ops.mosaic.warp_mma import ROWS
 from pallas_ops.references.ternary import BITS
 from pallas_ops.ternary.attention.plan import Plan
@@ -34,8 +32,6 @@ _SLOTS = 2  # With more on its way, memory gets slower.
 
 
 class Shared(NamedTuple):
-    """`merging` is `[WARPS, ROWS, _]`: each softmax's values, then its peak and its total."""
-
     keys: list[Any]
     values: Any
     is_full: Any
@@ -48,7 +44,7 @@ class Shared(NamedTuple):
             slots_for_keys(plan, _SLOTS),
             slots_for_values(plan, v, _SLOTS),
             plgpu.Barrier(num_arrivals=3 + chunks, num_barriers=_SLOTS),
-            plgpu.SMEM((WARPS, ROWS, chunks * RUN + 2), jnp.float32),
+            warp_softmax.for_merging(1, ROWS, chunks * RUN),
         )
 
 
@@ -74,7 +70,7 @@ class Decoder:
 
     @property
     def _width(self) -> int:
-        return self.shared.merging.shape[2] - 2
+        return self.shared.merging.shape[-1] - 2
 
     def _fetch(self, step: Array) -> None:
         shared, slot = self.shared, lax.rem(step, _SLOTS)
@@ -83,7 +79,7 @@ class Decoder:
 
     def _queries(self, q: Any, float_queries: bool) -> list[Register]:
         """In pairs, the channels of the lane's word. Any order will do if the keys' is the same."""
-        (row, word), plan = _place(), self.source.plan
+        (row, word), plan = warp_mma.place(), self.source.plan
         row = plan.row_of(self.source.task, jnp.minimum(row, plan.rows - 1))
         values = threads.read_run(q, [row, jnp.minimum(word * BITS, q.shape[1] - BITS)], BITS)
         values = values if float_queries else list(map(as_trits, values))
@@ -93,13 +89,10 @@ class Decoder:
     def _attend(
         self, queries: Sequence[Register], dtype: Any, step: Array, state: _State
     ) -> _State:
-        shared, slot, lane = self.shared, lax.rem(step, _SLOTS), threads.lane_index()
+        shared, slot = self.shared, lax.rem(step, _SLOTS)
         plgpu.barrier_wait(shared.is_full.at[slot])
         scores = [x for half in (0, 8) for x in self._scores(queries, dtype, step, slot, half)]
-        peak = functools.reduce(jnp.maximum, scores, state.peak)
-        for other in lane ^ 1, lane ^ 2:
-            peak = jnp.maximum(peak, shuffle(peak, other))
-        weights, fade = [jnp.exp2(score - peak) for score in scores], jnp.exp2(state.peak - peak)
+        peak, weights, fade = warp_softmax.weigh(scores, state.peak)
 
         squares, half = shared.values[-1].at[slot, 0], shared.values[-1].dtype
         left = [registers.pair_of(*pair, dtype=half) for pair in itertools.batched(weights, 2)]
@@ -118,7 +111,7 @@ class Decoder:
         self, queries: Sequence[Register], dtype: Any, step: Array, slot: Array, first: int
     ) -> list[Register]:
         """For 8 keys from the warp's `first` on, masked and in base 2."""
-        (row, word), source, task = _place(), self.source, self.source.task
+        (row, word), source, task = warp_mma.place(), self.source, self.source.task
         top, (*planes, scales) = 16 * threads.warp_index() + first, self.shared.keys
         [plus], [minus] = (source.words(ref.at[slot], top + row, word, 4, 1) for ref in planes)
         pairs, products = as_pairs(plus, minus), [threads.each(0.0)] * 2
@@ -135,36 +128,14 @@ class Decoder:
         return [score(top + 2 * word + i, product) for i, product in enumerate(products)]
 
     def _merge(self, state: _State, results: Sequence[Any]) -> None:
-        (row, quarter), merging, width = _place(), self.shared.merging, self._width
-        own, total, lane = [threads.warp_index(), row], state.total, threads.lane_index()
-        for other in lane ^ 1, lane ^ 2:
-            total += shuffle(total, other)
+        (row, quarter), merging = warp_mma.place(), self.shared.merging
         for tile, pair in enumerate(state.values):
             for i, value in enumerate(pair):
-                threads.write(merging, [*own, 8 * tile + 2 * quarter + i], value)
-        for i, value in enumerate((state.peak, total)):
-            threads.write(merging, [*own, width + i], value, where=quarter == 0)
+                warp_softmax.hand_over(merging.at[0], row, 8 * tile + 2 * quarter + i, value)
+        warp_softmax.hand_over_softmax(merging.at[0], state.peak, state.total)
         threads.synchronize()
-        pl.loop(0, self.source.plan.rows)(functools.partial(self._write, results))
+        plan, task = self.source.plan, self.source.task
 
-    def _write(self, results: Sequence[Any], row: Array) -> None:
-        (plan, task), column = (self.source.plan, self.source.task), thread_index()
-        values, peaks, totals = (
-            [threads.read(self.shared.merging, [warp, row, i]) for warp in range(WARPS)]
-            for i in (jnp.minimum(column, self._width - 1), self._width, self._width + 1)
-        )
-        peak = functools.reduce(jnp.maximum, peaks)
-        shares = [jnp.exp2(x - peak) for x in peaks]
-        value, total = (threads.total(map(jnp.multiply, shares, x)) for x in (values, totals))
-        place = plan.row_of(task, row, task.part)
-        out = jnp.where(total == 0, 0.0, value / total)
-        threads.write(results[0], [place, column], out, where=column < results[0].shape[1])
-        if plan.parts > 1:
-            threads.write(
-                results[1], [place], peak * math.log(2) + jnp.log(total), where=column == 0
-            )
-
-
-def _place() -> tuple[Register, Register]:
-    """The lane's row, and which of the row's four lanes it is."""
-    return threads.lane_index() >> 2, threads.lane_index() & 3
+        @pl.loop(0, plan.rows)
+        def _(row: Array) -> None:
+            warp_softmax.merge(merging, row, results, plan.row_of(task, row, task.part))

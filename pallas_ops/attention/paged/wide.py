@@ -1,24 +1,20 @@
-"""Attention of a few queries to a paged cache, on Hopper.
-
-A block reads one key head of one sequence, or a part of it where there are too few of those to fill
-the GPU. The rows of its `wgmma` are the queries of all the heads that share that key head.
-"""
+"""The kernel for many rows or wide heads, on Hopper. A block's `wgmma` has up to 64 of the rows."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention import preparing
+from pallas_ops.attention.paged.problem import Problem
 from pallas_ops.mosaic import hopper, indexed
 from pallas_ops.mosaic.hopper import ROWS, RUN, Sum, filled, spread, with_sum
 from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, ceil_div, split_index
-from pallas_ops.mosaic.softmax import Softmax, combined, mask_before, mask_from, parts_for
+from pallas_ops.mosaic.softmax import Softmax, mask_before, mask_from, parts_for
 
 _KEYS = 64
 _RING_BYTES = 64 * 1024  # For keys and values together. With more on its way, memory gets slower.
@@ -29,34 +25,26 @@ _RUNS_OF_8 = plgpu.Layout.TILED(
 )
 
 
-def refuses(q: Array, k_cache: Array, v_cache: Array, *others: Any, **_: Any) -> str | None:
+def refuses(q: Array, k_cache: Array, v_cache: Array) -> str | None:
     page_size = k_cache.shape[-3]
     if any(x.shape[-1] not in (64, 128, 192, 256) for x in (q, v_cache)):
         return "the kernel takes head sizes of 64, 128, 192 and 256"
     if page_size % _KEYS and page_size not in (8, 16, 32):
         return "the kernel takes pages of 8, 16, 32 or a multiple of 64 tokens"
-    if any(x.dtype != q.dtype and x.dtype.itemsize > 1 for x in (k_cache, v_cache)):
-        return "the kernel takes caches in the dtype of q, or in FP8"
-    return hopper.refuses(q)
+    return None
 
 
-def paged_attention(
-    q: Array,
-    k_cache: Array,
-    v_cache: Array,
-    page_table: Array,
-    lengths: Array,
-    *,
-    scale: float,
-    window: int | None,
-) -> Array:
-    *_, queries, heads, dim = q.shape
-    (pages, page_size, key_heads), value_dim = k_cache.shape[-4:-1], v_cache.shape[-1]
-    group, sequences = heads // key_heads, lengths.size
-    row_tiles, capacity = pl.cdiv(queries * group, ROWS), page_table.shape[-1] * page_size
-    most_seen = capacity if window is None else min(capacity, window + queries)
-    parts = parts_for(sequences * key_heads * row_tiles, most_seen)
-    rows, sequences_in_pool = sequences * queries * heads, page_table.shape[-2]
+def parts(problem: Problem) -> int:
+    return parts_for(_blocks(problem), problem.most_seen)
+
+
+def _blocks(problem: Problem) -> int:
+    return problem.sequences * problem.key_heads * pl.cdiv(problem.rows, ROWS)
+
+
+def attend(problem: Problem, inputs: Any, result_types: Any) -> list[Array]:
+    (q, caches, *_), queries, window = inputs, problem.queries, problem.window
+    part_count, value_dim = parts(problem), result_types[0].shape[1]
 
     def kernel(
         q_ref: Any,
@@ -67,18 +55,16 @@ def paged_attention(
         shared: Any,
         loaded: Any,
     ) -> None:
-        index, key_head = split_index(lax.axis_index("block"), key_heads)
-        index, row_tile = split_index(index, row_tiles)
-        sequence, part = split_index(index, parts)
-        length = jnp.clip(lengths[sequence], 0, capacity)
-        first = jnp.int32(0) if window is None else jnp.maximum(length - queries - window, 0)
-        first -= lax.rem(first, min(page_size, _KEYS))
-        steps = ceil_div(ceil_div(length - first, _KEYS), parts)
+        index, key_head = split_index(lax.axis_index("block"), problem.key_heads)
+        index, row_tile = split_index(index, pl.cdiv(problem.rows, ROWS))
+        sequence, part = split_index(index, part_count)
+        first, length = problem.keys_seen(lengths[sequence])
+        first -= lax.rem(first, min(problem.page_size, _KEYS))
+        steps = ceil_div(ceil_div(length - first, _KEYS), part_count)
         first += part * steps * _KEYS
         steps = jnp.clip(ceil_div(length - first, _KEYS), 0, steps)
 
-        pool = lax.div(sequence, sequences_in_pool) * pages
-        source = _Pages(page_table.at[sequence], pool, pages, page_size, length, caches[0].shape[0])
+        source = _Pages(problem, page_table.at[sequence], sequence, length, caches[0].shape[0])
         count = shared[0].slots.shape[0]
 
         def fetch(step: Array, rows: Sequence[Array]) -> None:
@@ -86,73 +72,63 @@ def paged_attention(
                 stream.fetch(cache, rows, key_head, step)
 
         pl.loop(0, jnp.minimum(steps, count))(lambda i: fetch(i, source.rows(first + i * _KEYS)))
-        query, in_group = split_index(row_tile * ROWS + hopper.row_index(), group)
-        row = (sequence * queries + query) * heads + key_head * group + in_group
+        own = row_tile * ROWS + hopper.row_index()
+        query, row = lax.div(own, problem.group), problem.place(sequence, key_head, own)
         # Not in registers, where the assembler has been seen to overwrite them with the weights.
         loaded[...] = indexed.load_rows(q_ref, jnp.where(query < queries, row, -1))
         plgpu.commit_smem()
 
-        def attend(step: Array, state: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
+        def run_step(step: Array, state: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
             key = first + step * _KEYS
             later = source.rows(key + count * _KEYS)  # Now, since the table may be far away.
             stop = length - queries + query + 1 - key
             seen = None if window is None else stop - 1 - window, stop
-            state = _step(shared, step, loaded, scale, seen, length - key, *state)
+            state = _step(shared, step, loaded, problem.scale, seen, length - key, *state)
             plgpu.commit_smem()  # Every warp is done with the slots.
             pl.when(step + count < steps)(partial(fetch, step + count, later))
             return state
 
         state = Softmax.empty(), filled((ROWS, value_dim), 0)
-        softmax, values = lax.fori_loop(0, steps, attend, state)
-        row = jnp.where(query < queries, part * rows + row, -1)
+        softmax, values = lax.fori_loop(0, steps, run_step, state)
+        row = jnp.where(query < queries, part * problem.all_rows + row, -1)
         indexed.store_rows(results[0], row, softmax.normalised(values))
-        if parts > 1:
+        if part_count > 1:
             indexed.store_rows(results[1], row, softmax.log_sum_exp())
 
-    types = [jax.ShapeDtypeStruct((parts * rows, value_dim), jnp.float32 if parts > 1 else q.dtype)]
-    types += [jax.ShapeDtypeStruct((parts * rows,), jnp.float32)] * (parts > 1)
-    out, *lse = plgpu.kernel(
+    tiles = hopper.swizzled(RUN, q.dtype)
+    return plgpu.kernel(
         kernel,
-        out_type=types,
+        out_type=result_types,
         scratch_types={
-            "shared": _Stream.types(q.dtype, page_size, k_cache, v_cache),
-            "loaded": plgpu.SMEM((ROWS, dim), q.dtype, transforms=hopper.swizzled(RUN, q.dtype)),
+            "shared": _Stream.types(problem, q.dtype, caches),
+            "loaded": plgpu.SMEM((ROWS, q.shape[1]), q.dtype, transforms=tiles),
         },
-        grid=(sequences * parts * row_tiles * key_heads,),
+        grid=(_blocks(problem) * part_count,),
         grid_names=("block",),
         kernel_name="paged_attention",
         compiler_params=WITH_GIVEN_LAYOUTS,
-    )(
-        q.reshape(rows, dim),
-        [x.reshape(-1, key_heads * x.shape[-1]) for x in (k_cache, v_cache)],
-        page_table.reshape(sequences, -1),
-        lengths.reshape(sequences),
-    )
-    if parts > 1:
-        out = combined(out.reshape(parts, rows, -1), lse[0].reshape(parts, rows, 1))
-    return out.astype(q.dtype).reshape(*q.shape[:-1], value_dim)
+    )(*inputs)
 
 
 class _Pages(NamedTuple):
-    """One sequence. Its `table` counts from page `pool` of a cache that has `all_rows`."""
+    """One sequence, in caches that have `slots` rows."""
 
+    problem: Problem
     table: Any
-    pool: Array
-    pages: int
-    size: int
+    sequence: Array
     length: Array
-    all_rows: int
+    slots: int
 
     def rows(self, first: Array) -> list[Array]:
         """Where each page of a block starts in the cache. A copy from past its end gives zeros."""
 
         def row(token: Array) -> Array:
-            number, offset = split_index(token, self.size)
+            number, offset = split_index(token, self.problem.page_size)
             page = self.table[jnp.minimum(number, self.table.shape[0] - 1)]
-            row = (self.pool + jnp.clip(page, 0, self.pages - 1)) * self.size + offset
-            return lax.select(token < self.length, row, jnp.int32(self.all_rows))
+            slot = self.problem.slot(self.sequence, page, offset)
+            return lax.select(token < self.length, slot, jnp.int32(self.slots))
 
-        return [row(first + i) for i in range(0, _KEYS, self.size)]
+        return [row(first + i) for i in range(0, _KEYS, self.problem.page_size)]
 
 
 class _Stream(NamedTuple):
@@ -163,8 +139,8 @@ class _Stream(NamedTuple):
     widened: Any
 
     @classmethod
-    def types(cls, dtype: Any, page_size: int, *caches: Array) -> list["_Stream"]:
-        step_bytes = sum(_KEYS * x.shape[-1] * x.dtype.itemsize for x in caches)
+    def types(cls, problem: Problem, dtype: Any, caches: Sequence[Array]) -> list["_Stream"]:
+        step_bytes, heads = _KEYS * problem.key_bytes, problem.key_heads
         is_widened = any(x.dtype != dtype for x in caches)
         count = min(max(_RING_BYTES // step_bytes, 2), _MOST_FP8_SLOTS if is_widened else 4)
 
@@ -173,9 +149,9 @@ class _Stream(NamedTuple):
 
         return [
             cls(
-                blocks((count, _KEYS, x.shape[-1]), x.dtype),
-                plgpu.Barrier(num_arrivals=pl.cdiv(_KEYS, page_size), num_barriers=count),
-                None if x.dtype == dtype else blocks((_KEYS, x.shape[-1]), dtype),
+                blocks((count, _KEYS, x.shape[1] // heads), x.dtype),
+                plgpu.Barrier(num_arrivals=pl.cdiv(_KEYS, problem.page_size), num_barriers=count),
+                None if x.dtype == dtype else blocks((_KEYS, x.shape[1] // heads), dtype),
             )
             for x in caches
         ]

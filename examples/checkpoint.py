@@ -95,7 +95,7 @@ def _assemble(
     stop: tuple[int, ...],
 ) -> Model:
     kind = settings["model_type"]
-    normed_heads = "qk" if kind.startswith("qwen3") else ""
+    head_norms = ("q_norm", "k_norm") if kind.startswith("qwen3") else ()
 
     def layer(index: int) -> Layer:
         prefix = f"model.layers.{index}"
@@ -121,7 +121,7 @@ def _assemble(
             attention_out=joined("self_attn", "o")[0],
             mlp_norm=weights[f"{prefix}.post_attention_layernorm.weight"],
             mlp=mlp(),
-            head_norms=tuple(weights[f"{prefix}.self_attn.{x}_norm.weight"] for x in normed_heads),
+            **{name: weights[f"{prefix}.self_attn.{name}.weight"] for name in head_norms},
         )
 
     if "lm_head.qweight" in weights:

@@ -43,7 +43,7 @@ class Experts(NamedTuple):
 class Layer(NamedTuple):
     """`qkv` and a dense `gate_up` are one matrix each, unless act-order keeps their parts apart.
 
-    Qwen3 has `head_norms`, for each head of the queries and of the keys.
+    Qwen3 has `q_norm` and `k_norm`, for each head of the queries and of the keys.
     """
 
     attention_norm: Array
@@ -51,7 +51,8 @@ class Layer(NamedTuple):
     attention_out: Matrix
     mlp_norm: Array
     mlp: Dense | Experts
-    head_norms: tuple[Array, ...] = ()
+    q_norm: Array | None = None
+    k_norm: Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -124,10 +125,12 @@ def logits(model: Model, hidden: Array) -> Array:
     return products * model.config.logit_scale
 
 
-def linear(x: Array, w: Matrix) -> Array:
+def linear(x: Array, w: Matrix, gated: bool = False) -> Array:
     if isinstance(w, po.MarlinWeight):
-        return po.marlin_matmul(x, w)
-    return po.nvfp4_matmul(x, w) if isinstance(w, po.NVFP4Array) else x @ w.T
+        return po.marlin_matmul(x, w, gated=gated)
+    if isinstance(w, po.NVFP4Array):
+        return po.nvfp4_matmul(x, w, gated=gated)
+    return po.linear(x, w, gated=gated)
 
 
 def _forward(
@@ -143,9 +146,17 @@ def _forward(
     norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
     x, layers = po.rms_norm(residual, norms[0], eps=eps), []
     for layer, next_norm, (keys, values) in zip(model.layers, norms[1:], cache.layers, strict=True):
-        q, k, v = _heads(model.config, layer, x)
-        q, k, keys, values = po.apply_rope_and_cache(
-            q, k, v, positions, model.rope, keys, values, slots
+        qkv = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
+        q, k, v, keys, values = po.split_rope_and_cache(
+            qkv.reshape(len(x), -1, model.config.head_dim),
+            positions,
+            model.rope,
+            keys,
+            values,
+            slots,
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
+            eps=eps,
         )
         x = linear(attend(q, k, v, keys, values).reshape(len(x), -1), layer.attention_out)
         x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
@@ -157,16 +168,9 @@ def _forward(
 
 def _feed_forward(config: Config, mlp: Dense | Experts, x: Array) -> Array:
     if isinstance(mlp, Dense):
+        if len(mlp.gate_up) == 1:
+            return linear(linear(x, mlp.gate_up[0], gated=True), mlp.down)
         return linear(po.silu_and_mul(*(linear(x, w) for w in mlp.gate_up)), mlp.down)
     scores = po.router_gemm(x, mlp.router)
     weights, ids = po.topk_softmax(scores, config.experts_per_token, renormalize=config.renormalize)
     return po.fused_moe(x, weights, ids, mlp.gate_up, mlp.down)
-
-
-def _heads(config: Config, layer: Layer, x: Array) -> list[Array]:
-    joined = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
-    heads = joined.reshape(len(x), -1, config.head_dim)
-    parts = jnp.split(heads, [heads.shape[1] - i * config.kv_heads for i in (2, 1)], 1)
-    for i, weight in enumerate(layer.head_norms):
-        parts[i] = po.rms_norm(parts[i], weight, eps=config.eps)
-    return parts

@@ -1,7 +1,6 @@
 """ModernBERT on pallas-ops, over texts that are packed end to end."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,23 +65,25 @@ class Model:
 
 def encode(model: Model, tokens: Array, cu_seqlens: Array) -> Array:
     """The final hidden states in f32. The rows past the last sequence are zeros."""
-    config, dtype = model.config, model.embedding.dtype
-    norm = partial(po.layer_norm, eps=config.eps, num_rows=cu_seqlens[-1])
+    config, dtype, rows = model.config, model.embedding.dtype, jnp.arange(len(tokens))
+    options: dict[str, Any] = {"eps": config.eps, "num_rows": cu_seqlens[-1]}
+    positions = rows - jnp.where(cu_seqlens[:, None] <= rows, cu_seqlens[:, None], 0).max(0)
     # The residual has outliers in the thousands, so it stays in f32.
-    residual = norm(
-        po.gather_rows(model.embedding, tokens), model.embedding_norm, out_dtype="float32"
-    )
+    embedded = po.gather_rows(model.embedding, tokens)
+    residual = po.layer_norm(embedded, model.embedding_norm, out_dtype="float32", **options)
+    x = residual.astype(dtype)
     for layer, window in zip(model.layers, config.windows, strict=True):
-        x = residual.astype(dtype)
         if layer.attention_norm is not None:
-            x = norm(residual, layer.attention_norm, out_dtype=dtype)
+            x, residual = po.add_layer_norm(x, residual, layer.attention_norm, **options)
         q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in _apart(x, layer.qkv))
         rope = model.global_rope if window is None else model.local_rope
-        heads = po.varlen_attention(q, k, v, cu_seqlens, window=window, rope_cache=rope)
-        residual += heads.reshape(x.shape) @ layer.attention_out.T
-        x = norm(residual, layer.mlp_norm, out_dtype=dtype)
-        residual += po.gelu_and_mul(x @ layer.gate_up.T) @ layer.down.T
-    return norm(residual, model.final_norm)
+        heads = po.varlen_attention(
+            *po.apply_rope(q, k, positions, rope), v, cu_seqlens, window=window
+        )
+        x = heads.reshape(x.shape) @ layer.attention_out.T
+        x, residual = po.add_layer_norm(x, residual, layer.mlp_norm, **options)
+        x = po.gelu_and_mul(x @ layer.gate_up.T) @ layer.down.T
+    return po.layer_norm(residual + x, model.final_norm, **options)
 
 
 def _apart(x: Array, matrices: list[Array]) -> list[Array]:

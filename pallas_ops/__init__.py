@@ -12,7 +12,7 @@ from pallas_ops.moe.api import (
     sort_by_expert,
     topk_softmax,
 )
-from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
+from pallas_ops.norm.api import add_layer_norm, add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 from pallas_ops.quant.api import (
     MarlinWeight,
     NVFP4Array,
@@ -20,6 +20,7 @@ from pallas_ops.quant.api import (
     dequantize_fp8,
     dequantize_nvfp4,
     gptq_marlin_repack,
+    linear,
     marlin_matmul,
     marlin_permute_scales,
     nvfp4_matmul,
@@ -29,7 +30,7 @@ from pallas_ops.quant.api import (
     unswizzle_scales,
 )
 from pallas_ops.quant.scalar_type import ScalarType, scalar_types
-from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache
+from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache, split_rope_and_cache
 from pallas_ops.rows.api import add_type_rows, decision_features, gather_rows, to_float16
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
@@ -62,6 +63,7 @@ __all__ = [
     "ScalarType",
     "TernaryArray",
     "Verified",
+    "add_layer_norm",
     "add_rms_norm",
     "add_type_rows",
     "apply_rope",
@@ -82,6 +84,7 @@ __all__ = [
     "hybrid_attention",
     "implementation",
     "layer_norm",
+    "linear",
     "marlin_matmul",
     "marlin_permute_scales",
     "nvfp4_matmul",
@@ -99,6 +102,7 @@ __all__ = [
     "silu_and_mul",
     "silu_and_mul_fp8",
     "sort_by_expert",
+    "split_rope_and_cache",
     "swizzle_scales",
     "ternary_attention",
     "ternary_scores",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .quant import product_in_f32
+from .linear import finished, product_in_f32
 
 TILE_ROWS, TILE_COLUMNS = 16, 64
 
@@ -81,10 +81,12 @@ def marlin_matmul(
     group_size: int | None,
     rows: int | None,
     columns: int | None,
+    gated: bool = False,
 ) -> Array:
     scales = lax.optimization_barrier(scales.astype(x.dtype))  # Or XLA may skip a rounding.
     w = _stored_rows(qweight, scales, zeros).astype(x.dtype)[:rows, :columns]
-    return product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w)).astype(x.dtype)
+    product = product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w))
+    return finished(product, gated, x.dtype)
 
 
 def in_stored_order(x: Array, perm: Array | None) -> Array:

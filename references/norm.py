@@ -43,3 +43,11 @@ def layer_norm(
     if bias is not None:
         y += _per_column(bias, x)
     return y.astype(x.dtype if out_dtype is None else out_dtype)
+
+
+def add_layer_norm(
+    x: Array, residual: Array, weight: Array, bias: Array | None = None, *, eps: float = 1e-5
+) -> tuple[Array, Array]:
+    total = x.astype(jnp.float32) + residual.astype(jnp.float32)
+    y = layer_norm(total, weight, bias, eps=eps, out_dtype=x.dtype)
+    return y, total.astype(jnp.promote_types(x.dtype, residual.dtype))

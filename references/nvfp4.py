@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .quant import E4M3_MAX, product_in_f32
+from .linear import finished, product_in_f32
+from .quant import E4M3_MAX
 
 BLOCK = 16
 E2M1_MAX = 6.0
@@ -40,10 +41,12 @@ def dequantize_nvfp4(
     return y.reshape(*packed.shape[:-1], 2 * packed.shape[-1]).astype(dtype)
 
 
-def nvfp4_matmul(x: Array, packed: Array, scales: Array, global_scale: Array) -> Array:
+def nvfp4_matmul(
+    x: Array, packed: Array, scales: Array, global_scale: Array, *, gated: bool = False
+) -> Array:
     """A code times its scale is exact in either half, so only the result is rounded."""
     w = dequantize_nvfp4(packed, scales, jnp.float32(1), dtype=x.dtype)
-    return (product_in_f32(x, w.T) / global_scale).astype(x.dtype)
+    return finished(product_in_f32(x, w.T) / global_scale, gated, x.dtype)
 
 
 def swizzle_scales(scales: Array) -> Array:

@@ -1,9 +1,7 @@
 """FP8 with one scale for each block of 128 columns."""
 
-from functools import partial
-
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 FP8_BLOCK = 128
@@ -35,11 +33,3 @@ def dequantize_fp8(
 ) -> Array:
     scales = scales.mT if transpose_scales else scales
     return (_blocks(q) * scales[..., None]).reshape(q.shape).astype(dtype)
-
-
-def product_in_f32(x: Array, w: Array) -> Array:
-    """A GPU is fastest given the halves as they are, which a CPU does not always accept."""
-    product = partial(jnp.matmul, precision="highest", preferred_element_type=jnp.float32)
-    return lax.platform_dependent(
-        x, w, cpu=lambda x, w: product(x.astype(jnp.float32), w), default=product
-    )

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .norm import rms_norm
 from .quant import saturating_cast
 
 
@@ -65,3 +66,28 @@ def apply_rope_and_cache(
         _write(k_cache, slots, keys),
         _write(v_cache, slots, v),
     )
+
+
+def split_rope_and_cache(
+    qkv: Array,
+    positions: Array,
+    cache: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+) -> tuple[Array, ...]:
+    heads, kv_heads = qkv.shape[-2], k_cache.shape[-2]
+    q, k, v = jnp.split(qkv, [heads - 2 * kv_heads, heads - kv_heads], axis=-2)
+    q, k = (
+        x if weight is None else rms_norm(x.astype(jnp.float32), weight, eps=eps)
+        for x, weight in ((q, q_norm), (k, k_norm))
+    )
+    q, k, *caches = apply_rope_and_cache(
+        q, k, v, positions, cache, k_cache, v_cache, slots, interleaved=interleaved
+    )
+    return q.astype(qkv.dtype), k.astype(qkv.dtype), v, *caches

@@ -56,8 +56,8 @@ def _forward(
         joined = norm(x, layer.attention_norm) @ layer.qkv[0].T
         heads = joined.reshape(*tokens.shape, -1, config.head_dim)
         q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
-        if layer.head_norms:
-            q, k = map(norm, (q, k), layer.head_norms)
+        if layer.q_norm is not None:
+            q, k = norm(q, layer.q_norm), norm(k, layer.k_norm)
         q, k = _rotate(q, angles), _rotate(k, angles)
         written.append((write(keys, k), write(values, v)))
         x += attend(q, k, v, *written[-1]).reshape(*tokens.shape, -1) @ layer.attention_out.T

@@ -77,7 +77,8 @@ def decoder(shape: Shape) -> llama.Model:
             attention_out=draw.matrix(width, shape.heads * dim),
             mlp_norm=draw.gain(width),
             mlp=mlp(),
-            head_norms=(draw.gain(dim), draw.gain(dim)) if shape.has_head_norms else (),
+            q_norm=draw.gain(dim) if shape.has_head_norms else None,
+            k_norm=draw.gain(dim) if shape.has_head_norms else None,
         )
 
     return llama.Model(

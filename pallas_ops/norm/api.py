@@ -181,3 +181,41 @@ def layer_norm(
         out=out,
         implementation=implementation,
     )
+
+
+_ADD_LAYER_NORM = Op(
+    references.add_layer_norm,
+    (Kernel("pallas", kernels.add_layer_norm, refuses=kernels.unsupported),),
+    axes="...d, ...d, d, d -> ...d, ...d",
+    pad_with=(None, None),
+)
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    num_rows: ArrayLike | None = None,
+    out: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """`(layer_norm(x + residual, weight, bias), x + residual)`, in one pass over memory.
+
+    The arguments and the dtypes of the results are as for `add_rms_norm`.
+    """
+    check = Check("add_layer_norm")
+    x = check.floats("x", x)
+    return dispatch(
+        _ADD_LAYER_NORM,
+        x,
+        check.floats("residual", residual, shape=x.shape),
+        check.floats("weight", weight, shape=x.shape[-1:]),
+        None if bias is None else check.floats("bias", bias, shape=x.shape[-1:]),
+        eps=check.number("eps", eps, at_least=0),
+        num_rows=num_rows,
+        out=out,
+        implementation=implementation,
+    )

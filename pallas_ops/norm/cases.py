@@ -3,7 +3,7 @@
 from typing import Any
 
 from pallas_ops.check.case import BF16, F16, F32, Case, most_of, normal
-from pallas_ops.norm.api import add_rms_norm, dual_rms_norm, layer_norm, rms_norm
+from pallas_ops.norm.api import add_layer_norm, add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 
 
 def rms(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
@@ -26,6 +26,10 @@ def dual(rows: int, widths: tuple[int, int], dtype: Any = BF16, **more: Any) -> 
 def layer(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
     x = normal(rows, width, dtype=dtype, mean=3)
     return rms(rows, width, dtype, x=x, bias=normal(width, dtype=dtype)) | more
+
+
+def add_layer(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
+    return layer(rows, width, dtype, residual=normal(rows, width, dtype=dtype)) | more
 
 
 CASES = (
@@ -54,5 +58,13 @@ CASES = (
         layer_norm,
         "200 f32 padded with out",
         lambda n: layer(n, 200, F32, num_rows=most_of(n), out=normal(n, 200, dtype=F32)),
+    ),
+    Case(add_layer_norm, "1024 bf16", lambda n: add_layer(n, 1024)),
+    Case(
+        add_layer_norm,
+        "768 f32 residual padded",
+        lambda n: add_layer(
+            n, 768, residual=normal(n, 768, dtype=F32), bias=None, num_rows=most_of(n)
+        ),
     ),
 )

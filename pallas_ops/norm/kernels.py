@@ -1,6 +1,7 @@
 """The norm kernels. A row stays in registers between its reduction and its scaling."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,9 +70,21 @@ def add_rms_norm(
         total = block.load(x) + block.load(residual)
         return _rms_norm(block, total, weight, eps, weight_offset), total
 
-    inputs = [Rows(x), Rows(residual), Columns(weight)]
+    return map_rows("add_rms_norm", padding, _with_residual(body, x, residual, weight))
+
+
+def _with_residual(body: Callable[..., Any], x: Array, residual: Array, *weights: Any) -> RowMap:
     results = [Rows.like(x), Rows.like(x, jnp.promote_types(x.dtype, residual.dtype))]
-    return map_rows("add_rms_norm", padding, RowMap(body, inputs, results, _whole_rows(x)))
+    return RowMap(body, [Rows(x), Rows(residual), *map(Columns, weights)], results, _whole_rows(x))
+
+
+def _standardized(block: Block, x: Array, eps: float) -> Array:
+    return _unit_rms(block, x - block.tile.spread(block.tile.mean(x)), eps)
+
+
+def _affine(block: Block, weight: Columns, bias: Columns | None) -> Callable[[Array], Array]:
+    gain, shift = block.load(weight), None if bias is None else block.load(bias)
+    return lambda y: y * gain if shift is None else y * gain + shift
 
 
 def layer_norm(
@@ -84,16 +97,22 @@ def layer_norm(
     padding: Padding,
 ) -> tuple[Array, ...]:
     def body(block: Block, rows: Rows, weight: Columns, bias: Columns | None) -> Array | BySweep:
-        def affine(block: Block) -> Callable[[Array], Array]:
-            gain, shift = block.load(weight), None if bias is None else block.load(bias)
-            return lambda y: y * gain if shift is None else y * gain + shift
-
         # Loading the weights before the reductions saves 0.2 us of latency, but they then take up
         # so many registers that a quarter of the bandwidth is lost.
-        values, loaded_first = block.load(rows), affine(block) if is_small(x) else None
-        y = _unit_rms(block, values - block.tile.spread(block.tile.mean(values)), eps)
+        values, affine = block.load(rows), partial(_affine, weight=weight, bias=bias)
+        loaded_first, y = affine(block) if is_small(x) else None, _standardized(block, values, eps)
         return loaded_first(y) if loaded_first else BySweep(y, lambda part, y: affine(part)(y))
 
     inputs = [Rows(x), Columns(weight), Columns(bias)]
     job = RowMap(body, inputs, [Rows.like(x, out_dtype)], _whole_rows(x))
     return map_rows("layer_norm", padding, job)
+
+
+def add_layer_norm(
+    x: Array, residual: Array, weight: Array, bias: Array | None, *, eps: float, padding: Padding
+) -> tuple[Array, ...]:
+    def body(block: Block, x: Rows, residual: Rows, *weights: Any) -> tuple[Array, Array]:
+        total = block.load(x) + block.load(residual)
+        return _affine(block, *weights)(_standardized(block, total, eps)), total
+
+    return map_rows("add_layer_norm", padding, _with_residual(body, x, residual, weight, bias))

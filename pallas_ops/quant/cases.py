@@ -7,7 +7,13 @@ import numpy as np
 
 from pallas_ops.check.case import BF16, E4M3, F16, F32, Case, Random, distinct, most_of, normal
 from pallas_ops.quant import api
-from pallas_ops.quant.api import awq_marlin_repack, dequantize_fp8, gptq_marlin_repack, quantize_fp8
+from pallas_ops.quant.api import (
+    awq_marlin_repack,
+    dequantize_fp8,
+    gptq_marlin_repack,
+    linear,
+    quantize_fp8,
+)
 from pallas_ops.quant.groups import padded_shape
 
 
@@ -95,6 +101,7 @@ def marlin_product(
     scale_dtype: Any = BF16,
     has_zeros: bool = False,
     has_perm: bool = False,
+    **more: Any,
 ) -> dict[str, Any]:
     rows, columns = padded_shape((k, n), group_size)
     by_group = rows // (group_size or rows), columns // 64, 64
@@ -112,17 +119,21 @@ def marlin_product(
         "zeros": zeros if has_zeros else None,
         "order": distinct(k, high=k) if has_perm else None,
         "layout": tuple(layout.items()),
-    }
+    } | more
 
 
-def nvfp4_product(tokens: int, k: int, n: int, dtype: Any = BF16) -> dict[str, Any]:
+def nvfp4_product(tokens: int, k: int, n: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
     weight = nvfp4(n, k)
     return {
         "x": normal(tokens, k, dtype=dtype),
         "codes": weight["packed"],
         "weight_scales": weight["scales"],
         "global_scale": normal(dtype=F32, mean=20000, std=1000),
-    }
+    } | more
+
+
+def linear_product(tokens: int, k: int, n: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
+    return floats(tokens, k, dtype, weight=normal(n, k, dtype=dtype, std=k**-0.5)) | more
 
 
 def _marlin(label: str, *sizes: Any, **options: Any) -> Case:
@@ -169,6 +180,9 @@ CASES = (
     _marlin("192x200 f16, act-order", 192, 200, F16, group_size=32, has_perm=True),
     _marlin("1152x64, 8 bits by column", 1152, 64, bits=8, group_size=None),
     _marlin("320x64 f16, 8 bits", 320, 64, F16, bits=8, scale_dtype=F16, has_zeros=True),
+    _marlin("128x384, gated", 128, 384, gated=True),
     Case(nvfp4_matmul, "256x128 bf16", lambda n: nvfp4_product(n, 256, 128)),
-    Case(nvfp4_matmul, "592x100 f16", lambda n: nvfp4_product(n, 592, 100, F16)),
+    Case(nvfp4_matmul, "592x100 f16, gated", lambda n: nvfp4_product(n, 592, 100, F16, gated=True)),
+    Case(linear, "256x128 bf16", lambda n: linear_product(n, 256, 128)),
+    Case(linear, "576x400 f16, gated", lambda n: linear_product(n, 576, 400, F16, gated=True)),
 )

@@ -1,11 +1,11 @@
 """Rotary position embedding, alone or fused with the write to a KV cache."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
 from pallas_ops.references import rope as references
@@ -46,19 +46,22 @@ def rope_cache(
     return references.rope_cache(max_positions, *frequencies(rotary_dim, float(theta), scaling))
 
 
-def _rope_arguments(
-    check: Check, q: ArrayLike, k: ArrayLike, positions: ArrayLike, cache: ArrayLike
-) -> tuple[Array, Array, Array, Array]:
+def _queries_and_keys(check: Check, q: ArrayLike, k: ArrayLike) -> tuple[Array, Array]:
     q, k = check.floats("q", q, min_rank=2), check.floats("k", k, min_rank=2)
     tokens, dim = q.shape[:-2], q.shape[-1]
     needs = f"be [..., heads, {dim}] with the token axes of q, {tokens}"
     check.that((k.shape[:-2], k.shape[-1]) == (tokens, dim), "k", needs, f"shape {k.shape}")
+    return q, k
+
+
+def _angles(check: Check, q: Array, positions: ArrayLike, cache: ArrayLike) -> tuple[Array, Array]:
+    tokens, dim = q.shape[:-2], q.shape[-1]
     cache = check.floats("cache", cache)
     fits = cache.ndim == 2 and cache.size > 0 and cache.shape[1] % 2 == 0 and cache.shape[1] <= dim
     needs = f"be [max_positions, rotary_dim], with rotary_dim even and at most the head size {dim}"
     check.that(fits, "cache", needs, f"shape {cache.shape}")
     positions = check.integers("positions", positions)
-    return q, k, check.broadcast("positions", positions, "token", tokens), cache
+    return check.broadcast("positions", positions, "token", tokens), cache
 
 
 _APPLY_ROPE = Op(
@@ -94,9 +97,12 @@ def apply_rope(
       `q` and `k`, rotated.
     """
     check = Check("apply_rope")
+    q, k = _queries_and_keys(check, q, k)
     return dispatch(
         _APPLY_ROPE,
-        *_rope_arguments(check, q, k, positions, cache),
+        q,
+        k,
+        *_angles(check, q, positions, cache),
         interleaved=check.flag("interleaved", interleaved),
         num_rows=num_rows,
         out=out,
@@ -145,38 +151,128 @@ def apply_rope_and_cache(
       `q` and `k`, rotated, and both caches.
     """
     check = Check("apply_rope_and_cache")
-    q, k, positions, cache = _rope_arguments(check, q, k, positions, cache)
+    q, k = _queries_and_keys(check, q, k)
+    angles = _angles(check, q, positions, cache)
     v = check.floats("v", v, min_rank=2)
     check.that(v.shape[:-1] == k.shape[:-1], "v", f"match k in {k.shape[:-1]}", f"shape {v.shape}")
-    k_cache = check.floats("k_cache", k_cache, min_rank=3, dtypes=FLOATS + FP8)
-    check.floats("k_cache", k_cache, shape=k_cache.shape[:-2] + k.shape[-2:], dtypes=FLOATS + FP8)
-    v_cache = check.floats(
-        "v_cache", v_cache, shape=k_cache.shape[:-2] + v.shape[-2:], dtypes=FLOATS + FP8
+    q, k, k_cache, v_cache = _with_caches(
+        _APPLY_ROPE_AND_CACHE,
+        (q, k, v),
+        angles,
+        _caches(check, k_cache, v_cache, k.shape[-2:], v.shape[-2:]),
+        slots,
+        results=(q, k),
+        interleaved=check.flag("interleaved", interleaved),
+        num_rows=num_rows,
+        out=out,
+        implementation=implementation,
     )
-    tokens = positions.shape
+    return q, k, k_cache, v_cache
+
+
+_SPLIT_ROPE_AND_CACHE = Op(
+    references.split_rope_and_cache,
+    (Kernel("pallas", kernels.split_rope_and_cache, refuses=kernels.unsupported_split),),
+    axes="...thd, ...t, pr, ...skd, ...skd, ...t, d, d -> ...tqd, ...tkd, ...tkd, ...skd, ...skd",
+    pad_with=(None, None, None),
+)
+
+
+def split_rope_and_cache(
+    qkv: ArrayLike,
+    positions: ArrayLike,
+    cache: ArrayLike,
+    k_cache: ArrayLike,
+    v_cache: ArrayLike,
+    slots: ArrayLike,
+    *,
+    q_norm: ArrayLike | None = None,
+    k_norm: ArrayLike | None = None,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    num_rows: ArrayLike | None = None,
+    out: tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, ...]:
+    """`q, k, v = split(qkv)`, an `rms_norm` of each head if asked, then `apply_rope_and_cache`.
+
+    It is one launch, where splitting the result of a joined projection first would copy each part.
+
+    Args:
+      qkv: `[..., tokens, heads + 2 * kv_heads, dim]`. The caches say what `kv_heads` is.
+      q_norm: `[dim]`, the weight of a norm of each query head, as in Qwen3. `k_norm` is the keys'.
+      num_rows: The run-time count of real tokens. The others write nothing, and come back as zeros,
+        or as in `out`.
+
+    Returns:
+      `q` and `k`, rotated, then `v` and both caches.
+    """
+    check = Check("split_rope_and_cache")
+    qkv = check.floats("qkv", qkv, min_rank=2)
+    *tokens, heads, dim = qkv.shape
+    kv_heads = check.floats("k_cache", k_cache, min_rank=3, dtypes=FLOATS + FP8).shape[-2]
+    needs = f"have query heads beside the {kv_heads} key and {kv_heads} value heads of the caches"
+    check.that(heads > 2 * kv_heads, "qkv", needs, f"shape {qkv.shape}")
+    counts = heads - 2 * kv_heads, kv_heads, kv_heads
+    return _with_caches(
+        _SPLIT_ROPE_AND_CACHE,
+        [qkv],
+        _angles(check, qkv, positions, cache),
+        _caches(check, k_cache, v_cache, (kv_heads, dim), (kv_heads, dim)),
+        slots,
+        None if q_norm is None else check.floats("q_norm", q_norm, shape=[dim]),
+        None if k_norm is None else check.floats("k_norm", k_norm, shape=[dim]),
+        results=[ShapeDtypeStruct((*tokens, count, dim), qkv.dtype) for count in counts],
+        eps=check.number("eps", eps, at_least=0),
+        interleaved=check.flag("interleaved", interleaved),
+        num_rows=num_rows,
+        out=out,
+        implementation=implementation,
+    )
+
+
+def _caches(
+    check: Check, k_cache: Any, v_cache: Any, key: tuple[int, ...], value: tuple[int, ...]
+) -> tuple[Array, Array]:
+    stored = functools.partial(check.floats, dtypes=FLOATS + FP8)
+    slots = stored("k_cache", k_cache, min_rank=3).shape[:-2]
+    return stored("k_cache", k_cache, shape=slots + key), stored(
+        "v_cache", v_cache, shape=slots + value
+    )
+
+
+def _with_caches(
+    op: Op,
+    heads: Sequence[Array],
+    angles: tuple[Array, Array],
+    caches: tuple[Array, Array],
+    slots: ArrayLike,
+    *weights: Array | None,
+    results: Sequence[Any],
+    num_rows: ArrayLike | None,
+    out: Any,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """Every token may write to any slot, so each of the two becomes one axis of the op."""
+    check, (positions, table) = Check(op.name), angles
+    tokens, merged = positions.shape, functools.partial(merge_leading, kept=2)
     slots = check.integers("slots", slots)
     check.that(slots.shape == tokens, "slots", f"have shape {tokens}", slots.shape)
-
-    # Every token may write to any slot, so each of the two is one axis of the op.
-    merged = functools.partial(merge_leading, kept=2)
-    fills = check.out(out, 2, has_num_rows=num_rows is not None)
-    check.out_matches(fills, (q, k))
+    fills = check.out(out, len(results), has_num_rows=num_rows is not None)
+    check.out_matches(fills, results)
     if num_rows is not None and (counts := check.integers("num_rows", num_rows)).ndim:
         check.counts("num_rows", counts, tokens)
         num_rows = merge_leading(real_rows(counts, tokens), 0).astype(jnp.int32)
-    results = dispatch(
-        _APPLY_ROPE_AND_CACHE,
-        *map(merged, (q, k, v)),
+    flat = dispatch(
+        op,
+        *map(merged, heads),
         merge_leading(positions, 0),
-        cache,
-        *map(merged, (k_cache, v_cache)),
+        table,
+        *map(merged, caches),
         merge_leading(slots, 0),
-        interleaved=check.flag("interleaved", interleaved),
+        *weights,
         num_rows=num_rows,
         out=None if out is None else [None if x is None else merged(x) for x in fills],
-        implementation=implementation,
+        **options,
     )
-    q, k, k_cache, v_cache = (
-        y.reshape(x.shape) for y, x in zip(results, (q, k, k_cache, v_cache), strict=True)
-    )
-    return q, k, k_cache, v_cache
+    return tuple(y.reshape(x.shape) for y, x in zip(flat, (*results, *caches), strict=True))

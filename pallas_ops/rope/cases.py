@@ -15,7 +15,7 @@ from pallas_ops.check.case import (
     normal,
     updated,
 )
-from pallas_ops.rope.api import apply_rope, apply_rope_and_cache
+from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, split_rope_and_cache
 
 _POSITIONS = 4096
 _PAGE = 16
@@ -55,6 +55,24 @@ def cached(
     } | rope(tokens, heads, dim, dtype, **more)
 
 
+def joined(
+    tokens: int,
+    heads: tuple[int, int],
+    dim: int,
+    dtype: Any = BF16,
+    norms: bool = False,
+    **more: Any,
+) -> dict[str, Any]:
+    apart = cached(tokens, heads, dim, dtype, **more)
+    weights = {name: normal(dim, dtype=dtype, mean=1) for name in ("q_norm", "k_norm") if norms}
+    qkv = normal(tokens, heads[0] + 2 * heads[1], dim, dtype=dtype)
+    return (
+        {"qkv": qkv}
+        | {name: x for name, x in apart.items() if name not in ("q", "k", "v")}
+        | weights
+    )
+
+
 CASES = (
     Case(apply_rope, "32+8 x 128 bf16", lambda n: rope(n, (32, 8), 128)),
     Case(
@@ -82,5 +100,18 @@ CASES = (
         apply_rope_and_cache,
         "4+4 x 192/128 f16 e5m2, rotary 64 interleaved",
         lambda n: cached(n, (4, 4), 192, F16, E5M2, value_dim=128, rotary=64, interleaved=True),
+    ),
+    Case(
+        split_rope_and_cache, "32+4 x 128 with norms", lambda n: joined(n, (32, 4), 128, norms=True)
+    ),
+    Case(
+        split_rope_and_cache,
+        "9+3 x 64 f16 interleaved padded",
+        lambda n: joined(n, (9, 3), 64, F16, interleaved=True, num_rows=most_of(n)),
+    ),
+    Case(
+        split_rope_and_cache,
+        "6+1 x 128 e4m3, rotary 64 with norms",
+        lambda n: joined(n, (6, 1), 128, norms=True, stored=E4M3, rotary=64),
     ),
 )

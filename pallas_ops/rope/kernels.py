@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,39 @@ from pallas_ops.references.quant import saturating_cast
 from pallas_ops.runtime import Padding, compat
 
 
-class _Heads(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Heads:
     """Queries, keys or values: `[tokens, heads, dim]`, or `[tokens, heads, dim / 2, 2]` in pairs.
 
-    Queries have no `kv_cache`. Values have no result, and so no `fill` for its padding.
+    Attributes:
+      own: Which heads of `x` they are.
+      fill: The padding of their result, or None for zeros.
+      gain: The weight of an RMSNorm, if one comes first.
     """
 
     x: Any
+    own: range = dataclasses.field(metadata={"static": True})
     fill: Any = None
     kv_cache: Any = None
+    gain: Any = None
+    eps: float = dataclasses.field(default=0, metadata={"static": True})
+
+    @classmethod
+    def all_of(cls, x: Array, fill: Any = None, kv_cache: Any = None) -> Self:
+        return cls(x, range(x.shape[-2]), fill, kv_cache)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape[0], len(self.own), *self.x.shape[2:]
+
+    def by_token(self, in_pairs: bool) -> Self:
+        def flat(x: Array) -> Array:
+            *_, heads, dim = x.shape
+            return x.reshape((-1, heads, dim // 2, 2) if in_pairs else (-1, heads, dim))
+
+        arrays = {"x": self.x, "fill": self.fill, "kv_cache": self.kv_cache}
+        return dataclasses.replace(self, **jax.tree.map(flat, arrays))
 
 
 class _Tokens(NamedTuple):
@@ -46,6 +70,10 @@ class _Piece(NamedTuple):
     value: Array
 
 
+_Read = Callable[[Tile, int], Array]
+"""A tile of a block's heads, from a column on."""
+
+
 def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
     if interleaved and q.shape[-1] % 2:
         return f"interleaved heads have the odd size {q.shape[-1]}"
@@ -55,12 +83,20 @@ def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
     return fp8.needs_fp8() if writes_fp8 else None
 
 
+def unsupported_split(qkv: Any, *others: Any, eps: float, interleaved: bool) -> str | None:
+    *arrays, q_norm, k_norm = others
+    if (q_norm is not None or k_norm is not None) and interleaved:
+        return "the kernel does not norm interleaved heads"
+    return unsupported(qkv, *arrays, interleaved=interleaved)
+
+
 def apply_rope(
     q: Array, k: Array, positions: Array, cache: Array, *, interleaved: bool, padding: Padding
 ) -> tuple[Array, ...]:
     q_fill, k_fill = padding.fills
-    groups = [_by_token(_Heads(q, q_fill), interleaved), _by_token(_Heads(k, k_fill), interleaved)]
-    new_q, new_k = _launch("apply_rope", groups, _Tokens(positions.ravel(), cache, padding.counts))
+    groups = [_Heads.all_of(*x).by_token(interleaved) for x in ((q, q_fill), (k, k_fill))]
+    tokens = _Tokens(positions.ravel(), cache, padding.counts)
+    new_q, new_k = _launch("apply_rope", groups, tokens, results=2)
     return new_q.reshape(q.shape), new_k.reshape(k.shape)
 
 
@@ -78,46 +114,84 @@ def apply_rope_and_cache(
     padding: Padding,
 ) -> tuple[Array, ...]:
     q_fill, k_fill = padding.fills
-    queries = _by_token(_Heads(q, q_fill), interleaved)
-    keys = _by_token(_Heads(k, k_fill, k_cache), interleaved)
-    values = _by_token(_Heads(v, None, v_cache), in_pairs=False)
-    tokens = _Tokens(positions.ravel(), cache, padding.counts, slots.reshape(-1, slots.shape[-1]))
-    queries, keys, values, tokens = compat.unsliced((queries, keys, values, tokens))
+    groups = (
+        _Heads.all_of(q, q_fill),
+        _Heads.all_of(k, k_fill, k_cache),
+        _Heads.all_of(v, None, v_cache),
+    )
+    tokens = _Tokens(positions, cache, padding.counts, slots)
+    return _with_caches("apply_rope_and_cache", groups, tokens, interleaved, results=2)
+
+
+def split_rope_and_cache(
+    qkv: Array,
+    positions: Array,
+    cache: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    q_norm: Array | None,
+    k_norm: Array | None,
+    *,
+    eps: float,
+    interleaved: bool,
+    padding: Padding,
+) -> tuple[Array, ...]:
+    heads, kv_heads = range(qkv.shape[-2]), k_cache.shape[-2]
+    q_fill, k_fill, v_fill = padding.fills
+    groups = (
+        _Heads(qkv, heads[: -2 * kv_heads], q_fill, None, q_norm, eps),
+        _Heads(qkv, heads[-2 * kv_heads : -kv_heads], k_fill, k_cache, k_norm, eps),
+        _Heads(qkv, heads[-kv_heads:], v_fill, v_cache),
+    )
+    tokens = _Tokens(positions, cache, padding.counts, slots)
+    return _with_caches("split_rope_and_cache", groups, tokens, interleaved, results=3)
+
+
+def _with_caches(
+    name: str, groups: Sequence[_Heads], tokens: _Tokens, interleaved: bool, results: int
+) -> tuple[Array, ...]:
+    """The first `results` of the groups, and then both caches."""
+    shapes = [(*g.x.shape[:-2], len(g.own), g.x.shape[-1]) for g in groups[:results]]
+    shapes += [group.kv_cache.shape for group in groups[1:]]
+    slots = tokens.slots.reshape(-1, tokens.slots.shape[-1])
+    groups, tokens = compat.unsliced(
+        (
+            [group.by_token(interleaved and i < 2) for i, group in enumerate(groups)],
+            tokens._replace(positions=tokens.positions.ravel(), slots=slots),
+        )
+    )
 
     def update(refs: Any) -> None:
-        q_ref, k_ref, k_cache, v_cache = refs
-        groups = [queries, keys._replace(kv_cache=k_cache), values._replace(kv_cache=v_cache)]
-        q_ref[...], k_ref[...] = _launch("apply_rope_and_cache", groups, tokens)
+        new, caches = refs
+        held = [dataclasses.replace(g, kv_cache=ref) for g, ref in zip(groups, caches, strict=True)]
+        for ref, result in zip(new, _launch(name, held, tokens, results), strict=True):
+            ref[...] = result
 
     # The kernel writes to the caches' refs, and so updates them in place.
-    results = pl.run_state(update)((queries.x, keys.x, keys.kv_cache, values.kv_cache))
-    return tuple(y.reshape(x.shape) for y, x in zip(results, (q, k, k_cache, v_cache), strict=True))
+    new = [jnp.zeros(group.shape, group.x.dtype) for group in groups[:results]]
+    final = pl.run_state(update)((new, [group.kv_cache for group in groups]))
+    return tuple(map(jnp.reshape, jax.tree.leaves(final), shapes))
 
 
-def _by_token(group: _Heads, in_pairs: bool) -> _Heads:
-    *_, heads, dim = group.x.shape
-    shape = (-1, heads, dim // 2, 2) if in_pairs else (-1, heads, dim)
-    return jax.tree.map(lambda x: x.reshape(shape), group)
-
-
-def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens) -> Sequence[Array]:
+def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens, results: int) -> Sequence[Array]:
     """`groups` is the queries, the keys, and perhaps the values."""
     half = tokens.table.shape[1] // 2
     is_streamed = streaming.is_streamed(groups[0].x)
     shares = [
         (i, dataclasses.replace(tile, is_streamed=is_streamed), starts)
         for i, group in enumerate(groups)
-        for tile, starts in _shares(group.x, half if i < 2 else group.x.shape[2])
+        for tile, starts in _shares(group, half if i < 2 else group.x.shape[2])
     ]
     blocks_per_token = sum(len(starts) for *_, starts in shares)
 
-    def body(index: Array, inputs: Any, results: Any) -> None:
+    def body(index: Array, inputs: Any, refs: Any) -> None:
         groups, tokens = inputs
         token, part = split_index(index, blocks_per_token)
 
         def run(i: int, tile: Tile, starts: range, part: Array) -> None:
-            heads = pl.ds(starts.start + part * starts.step, tile.rows)
-            _run_block(tile, token, heads, tokens, groups[i], results[i] if i < 2 else None)
+            head, result = starts.start + part * starts.step, refs[i] if i < results else None
+            _run_block(tile, token, head, tokens, groups[i], result, is_rotated=i < 2)
 
         share_blocks(part, [(len(share[-1]), functools.partial(run, *share)) for share in shares])
 
@@ -126,17 +200,17 @@ def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens) -> Sequence[Ar
         body,
         blocks=tokens.positions.size * blocks_per_token,
         inputs=(groups, tokens._replace(counts=jax.tree.map(jnp.ravel, tokens.counts))),
-        result_types=[jax.ShapeDtypeStruct(group.x.shape, group.x.dtype) for group in groups[:2]],
+        result_types=[jax.ShapeDtypeStruct(g.shape, g.x.dtype) for g in groups[:results]],
     )
 
 
-def _shares(x: Array, width: int) -> Iterator[tuple[Tile, range]]:
+def _shares(group: _Heads, width: int) -> Iterator[tuple[Tile, range]]:
     """Tiles of fewer and fewer heads, and the heads that they start at, until all are covered."""
-    is_paired = x.ndim == 4
+    x, is_paired = group.x, group.x.ndim == 4
     # Four columns to a thread make its f32 cosines one load, which two sweeps of heads then share.
     vector = math.gcd(4, vector_length(x) // (2 if is_paired else 1), x.shape[2])
     sweeps = 1 if is_small(x) else 2
-    start, heads = 0, x.shape[1]
+    start, heads = 0, len(group.own)
     while start < heads:
         tile = Tile.fit(heads - start, width, vector=vector, lanes=THREADS, row_sweeps=sweeps)
         end = heads - (heads - start) % tile.rows
@@ -145,25 +219,47 @@ def _shares(x: Array, width: int) -> Iterator[tuple[Tile, range]]:
 
 
 def _run_block(
-    tile: Tile, token: Array, heads: Any, tokens: _Tokens, group: _Heads, result: Any
+    tile: Tile,
+    token: Array,
+    head: Array,
+    tokens: _Tokens,
+    group: _Heads,
+    result: Any,
+    is_rotated: bool,
 ) -> None:
+    heads, x = pl.ds(head, tile.rows), group.x.at[token, pl.ds(group.own.start + head, tile.rows)]
+
+    def read(tile: Tile, start: int) -> Array:
+        columns = pl.ds(start, tile.width)
+        if group.gain is None:
+            return tile.read(x.at[:, columns])
+        whole = tile.resized(tile.rows, x.shape[1])
+        factor = lax.rsqrt(whole.mean(jnp.square(whole.load(x))) + group.eps)
+        return tile.load(x.at[:, columns]) * tile.spread(factor) * tile.load(group.gain.at[columns])
+
     def angles() -> Any:
         return tokens.table.at[jnp.clip(tokens.positions[token], 0, tokens.table.shape[0] - 1)]
 
     def compute() -> None:
         if group.kv_cache is not None:
             slot, is_in_range = _slot(tokens.slots, token, group.kv_cache.shape[0])
-        if result is None:
-            pieces = _unchanged(tile, group.x.at[token, heads])
+        if is_rotated:
+            pieces = _rotated(tile, read, x.shape[1], angles)
         else:
-            pieces = _rotated(tile, group.x.at[token, heads], angles)
+            pieces = _unchanged(tile, read, 0, x.shape[1])
+        if result is not None:
             _store(result.at[token, heads], pieces)
         if group.kv_cache is not None:
             pl.when(is_in_range)(lambda: _store(group.kv_cache.at[slot, heads], pieces))
 
+    def fill(tile: Tile, start: int) -> Array:
+        if group.fill is None:
+            return jnp.zeros((*tile.shape, *x.shape[2:]), jnp.float32)
+        return tile.read(group.fill.at[token, heads])
+
     def pad() -> None:
         if result is not None:
-            _store(result.at[token, heads], _unchanged(tile, group.fill.at[token, heads]))
+            _store(result.at[token, heads], _unchanged(tile, fill, 0, x.shape[1]))
 
     if tokens.counts is None:
         compute()
@@ -180,14 +276,14 @@ def _slot(slots: Any, token: Array, total_slots: int) -> tuple[Array, Array]:
     return which * size + slot, (slot >= 0) & (slot < size)
 
 
-def _rotated(tile: Tile, x: Any, angles: Callable[[], Any]) -> list[_Piece]:
+def _rotated(tile: Tile, read: _Read, width: int, angles: Callable[[], Any]) -> list[_Piece]:
     half = tile.width
     first, second = pl.ds(0, half), pl.ds(half, half)
     if tile.is_paired:
-        a, b = tile.unzip(tile.load(x.at[:, first]))
+        a, b = tile.unzip(read(tile, 0).astype(jnp.float32))
     else:
-        a, b = tile.load(x.at[:, first]), tile.load(x.at[:, second])
-    rest = _unchanged(tile, x, half if tile.is_paired else 2 * half)
+        a, b = (read(tile, start).astype(jnp.float32) for start in (0, half))
+    rest = _unchanged(tile, read, half if tile.is_paired else 2 * half, width)
     row = angles()  # Last, so that the other loads are in flight while the position is awaited.
     cos, sin = tile.load(row.at[first]), tile.load(row.at[second])
     a, b = a * cos - b * sin, b * cos + a * sin
@@ -196,13 +292,12 @@ def _rotated(tile: Tile, x: Any, angles: Callable[[], Any]) -> list[_Piece]:
     return [_Piece(tile, 0, a), _Piece(tile, half, b), *rest]
 
 
-def _unchanged(tile: Tile, x: Any, start: int = 0) -> list[_Piece]:
-    """The columns of `x` from `start` on, for the heads of `tile`."""
-    width = x.shape[1] - start
-    if not width:
+def _unchanged(tile: Tile, read: _Read, start: int, stop: int) -> list[_Piece]:
+    """Those columns, for the heads of `tile`."""
+    if start == stop:
         return []
-    tile = dataclasses.replace(tile, lanes=THREADS // tile.rows).resized(tile.rows, width)
-    return [_Piece(tile, start, tile.read(x.at[:, pl.ds(start, width)]))]
+    tile = dataclasses.replace(tile, lanes=THREADS // tile.rows).resized(tile.rows, stop - start)
+    return [_Piece(tile, start, read(tile, start))]
 
 
 def _store(ref: Any, pieces: Sequence[_Piece]) -> None:

@@ -76,12 +76,12 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage = "trac
 
     refusals, losses = [], []
     for kernel in _kernels(call.op, name):
-        if refusal := _refusal_of_any_kernel(types) or call.apply(kernel.refuses, arrays):
+        if refusal := _refusal_of_any_kernel(types):
             refusals.append(refusal)
         elif name is None and (loss := call.apply(kernel.loses, arrays)):
             losses.append(loss)
-        elif failure := _failure_to_load(kernel, stage):
-            refusals.append(failure)
+        elif refusal := call.apply(kernel.refuses, arrays) or _failure_to_load(kernel, stage):
+            refusals.append(refusal)
         else:
             reason = "the fastest that fits" if name is None else "requested"
             return Choice(name or kernel.kind, kernel, reason)

@@ -24,7 +24,7 @@ class Kernel:
       run: Takes the reference's arguments, and `padding=` if the op declares `pad_with`.
       refuses: Why the kernel cannot take a call. The answer must not depend on the length of an
         independent axis, since sharding shortens those after the choice is made.
-      loses: Why XLA is faster on a call. Only the default choice heeds it.
+      loses: Why XLA is faster on a call. Only the default choice heeds it, and first.
       load: For a kernel that is compiled outside JAX. It is called when a program is lowered, and
         returns why it failed, or None. Such a kernel cannot travel in an exported program.
     """

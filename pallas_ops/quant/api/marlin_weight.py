@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic import hopper
 from pallas_ops.quant import groups
+from pallas_ops.quant.api.linear import checked_gate
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
 from pallas_ops.quant.matmul import marlin
 from pallas_ops.references import marlin as references
@@ -204,20 +204,24 @@ def _padded(matrix: Array, rows: int, columns: int) -> Array:
     return jnp.pad(matrix, [(0, rows - len(matrix)), (0, columns - matrix.shape[1])])
 
 
-def _axes(*arrays: Any, group_size: int | None, rows: int | None, columns: int | None) -> str:
-    """K and N may be split unless the weight is padded or reordered along them."""
-    k, tiles, by_group = "kag" if rows else "KKK" if group_size else "KKg"
-    n, strips = "nb" if columns else "NN"
+def _axes(*arrays: Any, group_size: int | None, rows: Any, columns: Any, gated: bool) -> str:
+    """K and N may be split unless the weight is gated, or padded or reordered along them."""
+    k, tiles, by_group = "kag" if rows or gated else "KKK" if group_size else "KKg"
+    n, strips = "nb" if columns or gated else "NN"
     return f"...{k}, {tiles}{strips}w, {by_group}{strips}c, {by_group}{strips}c, k -> ...{n}"
 
 
 _MATMUL = Op(
-    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, hopper.refuses),), _axes
+    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, marlin.refuses),), _axes
 )
 
 
 def marlin_matmul(
-    x: ArrayLike, weight: MarlinWeight, *, implementation: Implementation | None = None
+    x: ArrayLike,
+    weight: MarlinWeight,
+    *,
+    gated: bool = False,
+    implementation: Implementation | None = None,
 ) -> Array:
     """`x @ W` in the dtype of `x`, summed in f32 in a fixed order.
 
@@ -226,6 +230,7 @@ def marlin_matmul(
     Args:
       x: `[..., K]`. The kernel takes bf16 and f16.
       weight: `[K, N]`.
+      gated: Return `silu_and_mul` of the product, `[..., N / 2]`, and round only that.
     """
     check = Check("marlin_matmul")
     check.instance("weight", weight, MarlinWeight)
@@ -233,6 +238,7 @@ def marlin_matmul(
     needs = f"have {shape[0]} columns, for a weight of shape {shape}"
     check.that(x.shape[-1] == shape[0], "x", needs, f"shape {x.shape}")
     options = {name: getattr(weight, name) for name in ("group_size", "rows", "columns")}
+    options["gated"] = checked_gate(check, gated, shape[1])
     return dispatch(_MATMUL, x, *arrays, **options, implementation=implementation)
 
 

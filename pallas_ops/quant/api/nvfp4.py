@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.mosaic import hopper
 from pallas_ops.quant import nvfp4
+from pallas_ops.quant.api.linear import checked_gate
 from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
@@ -99,12 +100,16 @@ def dequantize_nvfp4(
 _MATMUL = Op(
     references.nvfp4_matmul,
     (Kernel("pallas", matmul.nvfp4_matmul, refuses=hopper.refuses),),
-    axes="...K, NK, NK, -> ...N",
+    axes=lambda *_, gated: "...k, gp, gs, -> ...n" if gated else "...K, NK, NK, -> ...N",
 )
 
 
 def nvfp4_matmul(
-    x: ArrayLike, weight: NVFP4Array, *, implementation: Implementation | None = None
+    x: ArrayLike,
+    weight: NVFP4Array,
+    *,
+    gated: bool = False,
+    implementation: Implementation | None = None,
 ) -> Array:
     """`x @ W.T` in the dtype of `x`, summed in f32 in a fixed order. `x` is not quantised.
 
@@ -112,13 +117,15 @@ def nvfp4_matmul(
       x: `[..., K]`. The kernel takes bf16 and f16.
       weight: `[N, K]`. Its scales are copied on each call if they are swizzled, or if K is no
         multiple of 256.
+      gated: Return `silu_and_mul` of the product, `[..., N / 2]`, and round only that.
     """
     check = Check("nvfp4_matmul")
     x, arrays = check.floats("x", x), _checked(check, "weight", weight)
     fits = weight.shape[1:] == x.shape[-1:] and 0 not in weight.shape
     needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
     check.that(fits, "weight", needs, weight.shape)
-    return dispatch(_MATMUL, x, *arrays, implementation=implementation)
+    gated = checked_gate(check, gated, weight.shape[0])
+    return dispatch(_MATMUL, x, *arrays, gated=gated, implementation=implementation)
 
 
 def _checked(check: Check, name: str, array: NVFP4Array) -> tuple[Array, Array, Array]:

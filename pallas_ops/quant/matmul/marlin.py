@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.mosaic import registers
+from pallas_ops.mosaic import hopper, registers
 from pallas_ops.mosaic.registers import Register, twice
 from pallas_ops.quant.matmul.kernel import matmul
 from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
@@ -25,6 +25,12 @@ _Scale = Callable[[Register, int, int], Register]
 """From a pair of codes that are masked but not shifted, `s` and `h`, to a pair of weights."""
 
 
+def refuses(x: Array, qweight: Array, *_: Any, columns: Any, gated: bool, **__: Any) -> str | None:
+    if gated and (columns or qweight.shape[1] % 2):
+        return f"the kernel gates a weight whose N is a multiple of {2 * STRIP}"
+    return hopper.refuses(x)
+
+
 def marlin_matmul(
     x: Array,
     qweight: Array,
@@ -35,6 +41,7 @@ def marlin_matmul(
     group_size: int | None,
     rows: int | None,
     columns: int | None,
+    gated: bool,
 ) -> Array:
     tokens = in_stored_order(x, perm).reshape(-1, x.shape[-1])
     group_size = group_size or _ONE_GROUP
@@ -45,7 +52,8 @@ def marlin_matmul(
     ]
     weight = _Marlin([qweight, *by_group], group_size, x.dtype)
     bits = weight.bits + 16 * len(by_group) / group_size
-    problem = Problem(len(tokens), x.shape[-1], qweight.shape[1] * STRIP, bits)
+    stored, matrices = qweight.shape[1] * STRIP, 1 + gated
+    problem = Problem(len(tokens), x.shape[-1], stored // matrices, bits, matrices=matrices)
     return matmul("marlin_matmul", tokens, weight, problem)[:, :columns].reshape(*x.shape[:-1], -1)
 
 
@@ -70,11 +78,11 @@ class _Marlin:
     def gain(self) -> float:
         return _HEADROOM if self._takes_one_step else 1.0
 
-    def windows(self, tiling: Tiling, row: Array, strip: Array) -> list[list[pl.Slice]]:
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[list[pl.Slice]]:
         return [
             [
                 pl.ds(lax.div(row, rows), pl.cdiv(tiling.stage_rows, rows)),
-                pl.ds(strip, tiling.block_strips),
+                pl.ds(lax.div(column, STRIP), tiling.block_strips),
                 pl.ds(0, array.shape[-1]),
             ]
             for array, rows in zip(self.arrays, (TILE_ROWS, *[self.group_size] * 2), strict=False)

@@ -24,12 +24,15 @@ _PER_WORD, _PER_SCALE_WORD = 8, 4 * BLOCK
 _LEAST_COPY = 4  # Words: the copy engine takes rows in multiples of 16 bytes.
 
 
-def nvfp4_matmul(x: Array, packed: Array, scales: Array, global_scale: Array) -> Array:
+def nvfp4_matmul(
+    x: Array, packed: Array, scales: Array, global_scale: Array, *, gated: bool
+) -> Array:
     tokens = x.reshape(-1, x.shape[-1])
     runs = _padded(tokens, _RUN).reshape(len(tokens), -1, 4, 4, 2, 4)
     reordered = runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(tokens), -1)
     weight = _NVFP4([_words(packed), _words(scales)], x.dtype)
-    problem = Problem(len(tokens), reordered.shape[1], len(packed), 4 + 8 / BLOCK, least_rows=_RUN)
+    bits, matrices = 4 + 8 / BLOCK, 1 + gated
+    problem = Problem(*reordered.shape, len(packed) // matrices, bits, _RUN, matrices)
     y = matmul("nvfp4_matmul", reordered, weight, problem, divisor=global_scale)
     return y.reshape(*x.shape[:-1], -1)
 
@@ -58,8 +61,8 @@ class _NVFP4:
     def gain(self) -> float:
         return 2.0**8 if self.dtype == jnp.bfloat16 else 2.0**7
 
-    def windows(self, tiling: Tiling, row: Array, strip: Array) -> list[list[pl.Slice]]:
-        columns = pl.ds(strip * STRIP, tiling.block_strips * STRIP)
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[list[pl.Slice]]:
+        columns = pl.ds(column, tiling.block_strips * STRIP)
         scale_words = max(tiling.stage_rows // _PER_SCALE_WORD, _LEAST_COPY)
         return [
             [columns, pl.ds(lax.div(row, _PER_WORD), tiling.stage_rows // _PER_WORD)],

@@ -26,6 +26,8 @@ class Problem:
     bits: float
     least_rows: int = STRIP
     """What the rows that a warpgroup unpacks at a time must be a multiple of."""
+    matrices: int = 1
+    """Two for a gate and its up, each with `columns`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Tiling:
 
     Attributes:
       tokens: Of a block.
-      strips: Of a warpgroup.
+      strips: Of a warpgroup, in each of the `matrices`.
       across: The warpgroups side by side. They share the activations.
       deep: The warpgroups that take different rows of the same strips, and add up at the end.
       rows: Of a warpgroup in one stage.
@@ -49,6 +51,7 @@ class Tiling:
     rows: int
     stages: int
     splits: int = 1
+    matrices: int = 1
 
     @property
     def workers(self) -> int:
@@ -57,6 +60,10 @@ class Tiling:
     @property
     def block_strips(self) -> int:
         return self.across * self.strips
+
+    @property
+    def all_strips(self) -> int:
+        return self.block_strips * self.matrices
 
     @property
     def stage_rows(self) -> int:
@@ -77,18 +84,34 @@ class Tiling:
 
 
 def fit(problem: Problem) -> Tiling:
+    if problem.bits == 16:
+        return _for_floats(problem)
     return min(candidates(problem), key=lambda tiling: _cycles(problem, tiling))
+
+
+def _for_floats(problem: Problem) -> Tiling:
+    """Memory alone bounds it, so all blocks should run at once, on most of the multiprocessors."""
+    tokens, matrices = min(8 * pl.cdiv(problem.tokens, 8), 32), problem.matrices
+    blocks = pl.cdiv(problem.columns, STRIP) * pl.cdiv(problem.tokens, tokens)
+    strips = 2 if blocks > gpu.multiprocessors() else 1
+    splits = 2 if 2 * blocks <= gpu.multiprocessors() and not gpu.is_simulated.value else 1
+    rows = 256 // (strips * matrices)
+    tiling = Tiling(tokens, strips, 1, 1, rows, 0, splits if problem.rows > rows else 1, matrices)
+    return replace(tiling, stages=min(4, tiling.steps(problem)))
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:
     fewest = pl.cdiv(problem.tokens, _MOST_TOKENS)
     token_tiles = {8 * pl.cdiv(problem.tokens, 8 * fewest * parts) for parts in (1, 2, 4)}
     splits = (1,) if gpu.is_simulated.value else (1, 2, 4)  # It cannot write to another block.
-    for tokens, strips, split in itertools.product(sorted(token_tiles), (1, 2, 4), splits):
+    matrices = problem.matrices
+    widths = [strips for strips in (1, 2, 4) if strips >= matrices]
+    for tokens, strips, split in itertools.product(sorted(token_tiles), widths, splits):
         workers = 4 if tokens <= 32 and strips > 1 else 2
-        across = min(strips, 2)
+        across = min(strips // matrices, 2)
+        own, deep = strips // matrices // across, workers // across
         for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_rows):
-            tiling = Tiling(tokens, strips // across, across, workers // across, rows, 0, split)
+            tiling = Tiling(tokens, own, across, deep, rows, 0, split, matrices)
             steps = tiling.steps(problem)
             stages = min(_stages_that_fit(problem, tiling), steps, 6)
             if stages >= min(2, steps) and (split - 1) * steps * tiling.stage_rows < problem.rows:
@@ -96,12 +119,12 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def _stage_bytes(problem: Problem, tiling: Tiling) -> float:
-    return tiling.stage_rows * (2 * tiling.tokens + tiling.block_strips * STRIP * problem.bits / 8)
+    return tiling.stage_rows * (2 * tiling.tokens + tiling.all_strips * STRIP * problem.bits / 8)
 
 
 def _stages_that_fit(problem: Problem, tiling: Tiling) -> int:
     results = tiling.tokens * tiling.block_strips * STRIP
-    free = _SHARED_BYTES - results * (2 + 4 * (tiling.sharers - 1))
+    free = _SHARED_BYTES - results * (2 + 4 * tiling.matrices * (tiling.sharers - 1))
     return int(free / (_stage_bytes(problem, tiling) + 2048))
 
 
@@ -110,10 +133,10 @@ def _cycles(problem: Problem, tiling: Tiling) -> float:
     token_tiles, column_tiles = tiling.tiles(problem)
     blocks = token_tiles * column_tiles * tiling.splits
     at_once = min(blocks, gpu.multiprocessors() - 12 * (tiling.splits > 2))  # Clusters leave gaps.
-    fragments = tiling.block_strips * tiling.stage_rows // 16
+    fragments = tiling.all_strips * tiling.stage_rows // 16
     arithmetic = fragments * math.hypot(22, 0.46 * tiling.tokens) + 325
     memory = fragments * 128 * problem.bits * at_once / token_tiles / 2570
     first_copy = _stage_bytes(problem, tiling) / 28
-    sending = 18 * tiling.tokens * tiling.block_strips * tiling.sharers * (tiling.splits > 1)
+    sending = 18 * tiling.tokens * tiling.all_strips * tiling.sharers * (tiling.splits > 1)
     block = 2100 + first_copy + tiling.steps(problem) * max(arithmetic, memory) + sending
     return pl.cdiv(blocks, at_once) * block

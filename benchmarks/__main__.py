@@ -10,7 +10,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 import jax
 
 from benchmarks import page
-from benchmarks.rowwise.report import plot
+from benchmarks.models import report as models
+from benchmarks.rowwise import report as rowwise
 from benchmarks.suites import SUITES, recorded, updated_page
 
 
@@ -24,12 +25,13 @@ def main() -> None:
     show = commands.add_parser("report", help="print the tables for a file of results")
     show.add_argument("suite", choices=SUITES)
     show.add_argument("results", type=Path, nargs="?", help="default: the recorded ones")
-    commands.add_parser("docs", help="regenerate the tables and the plot from the recorded results")
+    commands.add_parser("docs", help="regenerate the tables and plots from the recorded results")
     options = parser.parse_args()
 
     if options.command == "docs":
         page.PAGE.write_text(updated_page())
-        plot(recorded("rowwise"))
+        rowwise.plot(recorded("rowwise"))
+        models.plot(recorded("models"))
         return
     suite = SUITES[options.suite]
     if options.command == "report":

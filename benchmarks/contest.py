@@ -95,7 +95,7 @@ def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.linalg.norm(got.reshape(want.shape) - want) / jnp.linalg.norm(want)
 
 
-def tables(results: Results, subject: str = "op") -> str:
+def tables(results: Results) -> str:
     names = dict.fromkeys(name for record in results["calls"] for name in record["us"])
     rivals = sorted(names.keys() - {OURS}, key=lambda name: (name == REFERENCE, name.lower()))
 
@@ -105,14 +105,14 @@ def tables(results: Results, subject: str = "op") -> str:
         targets = ", ".join(f"{ratio:g}x {name}" for name, ratio in record["targets"].items())
         return [record["case"], f"{ours:.1f}", *cells, targets]
 
-    table = page.table([subject, OURS, *rivals, "target"], map(row, results["calls"]))
+    table = page.table(["op", OURS, *rivals, "target"], map(row, results["calls"]))
     return (
         f"{page.heading(results)}\n\nMicroseconds, and in brackets our speed-up.\n\n{table}\n\n"
-        f"{page.missed_targets(_misses(results))}"
+        f"{page.missed_targets(misses(results))}"
     )
 
 
-def _misses(results: Results) -> Iterable[str]:
+def misses(results: Results) -> Iterable[str]:
     for record in results["calls"]:
         for name, target in record["targets"].items():
             if name not in record["us"]:

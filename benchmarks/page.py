@@ -1,10 +1,11 @@
 """What the suites' results share: their JSON, their heading, and their place in the docs."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import importlib.util
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,3 +70,14 @@ def with_section(page: str, suite: str, text: str) -> str:
     start, end = f"<!-- generated: {suite} -->\n", "<!-- end generated -->\n"
     before, rest = page.split(start)
     return before + start + text + end + rest.split(end, 1)[1]
+
+
+@contextlib.contextmanager
+def figure(file: Path, height: float) -> Iterator[Any]:
+    """It is saved so that the same results give the same bytes."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    yield (drawn := Figure(figsize=(8, height), layout="constrained"))
+    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        drawn.savefig(file, metadata={"Date": None})

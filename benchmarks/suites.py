@@ -10,6 +10,7 @@ from benchmarks import attention, contest, matmul, moe, page, rows, ternary
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
+from benchmarks.models import report as models_report
 from benchmarks.models import run as models
 from benchmarks.models import workloads as models_workloads
 from benchmarks.rowwise import report as rowwise_report
@@ -43,7 +44,7 @@ SUITES = {
     "models": Suite(
         models_workloads.WORKLOADS,
         models.run,
-        partial(contest.tables, subject="model"),
+        models_report.tables,
         attrgetter("model"),
     ),
 }

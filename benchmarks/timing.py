@@ -83,6 +83,20 @@ def wall_time(call: Callable[[], Any]) -> float:
     return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=_REPEATS))
 
 
+def step_times(call: Callable[[], Any], repeats: int = 7) -> tuple[float, float]:
+    """The mean microseconds of a call in a queue of them, and the median of one that is awaited.
+
+    In a queue, the host prepares a call while the device runs the one before.
+    """
+    running, ends = call(), []
+    for _ in range(repeats + 1):
+        running, _ = call(), jax.block_until_ready(running)
+        ends.append(timeit.default_timer())
+    jax.block_until_ready(running)
+    alone = timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=repeats)
+    return 1e6 * float(np.mean(np.diff(ends))), 1e6 * statistics.median(alone)
+
+
 def copies_of(inputs: Inputs) -> list[Inputs]:
     first = jax.device_put(inputs)
     return [first, *(jax.tree.map(jnp.copy, first) for _ in range(COPIES - 1))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -125,12 +125,14 @@ def logits(model: Model, hidden: Array) -> Array:
     return products * model.config.logit_scale
 
 
-def linear(x: Array, w: Matrix, gated: bool = False) -> Array:
+def linear(x: Array, w: Matrix, norm: Array | None = None, eps: float = 0, **ending: Any) -> Array:
+    """`po.linear` for any kind of matrix."""
+    if not isinstance(w, po.MarlinWeight | po.NVFP4Array):
+        return po.linear(x, w, norm=norm, eps=eps, **ending)
+    x = x if norm is None else po.rms_norm(x, norm, eps=eps)
     if isinstance(w, po.MarlinWeight):
-        return po.marlin_matmul(x, w, gated=gated)
-    if isinstance(w, po.NVFP4Array):
-        return po.nvfp4_matmul(x, w, gated=gated)
-    return po.linear(x, w, gated=gated)
+        return po.marlin_matmul(x, w, **ending)
+    return po.nvfp4_matmul(x, w, **ending)
 
 
 def _forward(
@@ -142,11 +144,9 @@ def _forward(
     attend: Callable[..., Array],
 ) -> tuple[Array, KVCache]:
     eps, slots = model.config.eps, cache.slots(sequences, positions)
-    residual = po.gather_rows(model.embedding, tokens) * model.config.embedding_scale
-    norms = [layer.attention_norm for layer in model.layers] + [model.final_norm]
-    x, layers = po.rms_norm(residual, norms[0], eps=eps), []
-    for layer, next_norm, (keys, values) in zip(model.layers, norms[1:], cache.layers, strict=True):
-        qkv = jnp.concatenate([linear(x, w) for w in layer.qkv], -1)
+    x, layers = po.gather_rows(model.embedding, tokens) * model.config.embedding_scale, []
+    for layer, (keys, values) in zip(model.layers, cache.layers, strict=True):
+        qkv = jnp.concatenate([linear(x, w, layer.attention_norm, eps) for w in layer.qkv], -1)
         q, k, v, keys, values = po.split_rope_and_cache(
             qkv.reshape(len(x), -1, model.config.head_dim),
             positions,
@@ -158,19 +158,21 @@ def _forward(
             k_norm=layer.k_norm,
             eps=eps,
         )
-        x = linear(attend(q, k, v, keys, values).reshape(len(x), -1), layer.attention_out)
-        x, residual = po.add_rms_norm(x, residual, layer.mlp_norm, eps=eps)
-        x = _feed_forward(model.config, layer.mlp, x)
-        x, residual = po.add_rms_norm(x, residual, next_norm, eps=eps)
+        heads = attend(q, k, v, keys, values).reshape(len(x), -1)
+        x = linear(heads, layer.attention_out, residual=x)
+        x = _with_feed_forward(model.config, layer.mlp, layer.mlp_norm, x)
         layers.append((keys, values))
-    return x, cache._replace(layers=layers)
+    return po.rms_norm(x, model.final_norm, eps=eps), cache._replace(layers=layers)
 
 
-def _feed_forward(config: Config, mlp: Dense | Experts, x: Array) -> Array:
+def _with_feed_forward(config: Config, mlp: Dense | Experts, norm: Array, x: Array) -> Array:
     if isinstance(mlp, Dense):
         if len(mlp.gate_up) == 1:
-            return linear(linear(x, mlp.gate_up[0], gated=True), mlp.down)
-        return linear(po.silu_and_mul(*(linear(x, w) for w in mlp.gate_up)), mlp.down)
-    scores = po.router_gemm(x, mlp.router)
+            inner = linear(x, mlp.gate_up[0], norm, config.eps, gated=True)
+        else:
+            inner = po.silu_and_mul(*(linear(x, w, norm, config.eps) for w in mlp.gate_up))
+        return linear(inner, mlp.down, residual=x)
+    normed = po.rms_norm(x, norm, eps=config.eps)
+    scores = po.router_gemm(normed, mlp.router)
     weights, ids = po.topk_softmax(scores, config.experts_per_token, renormalize=config.renormalize)
-    return po.fused_moe(x, weights, ids, mlp.gate_up, mlp.down)
+    return x + po.fused_moe(normed, weights, ids, mlp.gate_up, mlp.down)

@@ -7,14 +7,25 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from .activation import silu_and_mul
+from .norm import rms_norm
 
 
-def linear(x: Array, weight: Array, *, gated: bool = False) -> Array:
-    return finished(product_in_f32(x, weight.T), gated, x.dtype)
+def linear(
+    x: Array,
+    weight: Array,
+    norm: Array | None = None,
+    residual: Array | None = None,
+    *,
+    gated: bool = False,
+    eps: float = 1e-6,
+) -> Array:
+    x = x if norm is None else rms_norm(x, norm, eps=eps)
+    return finished(product_in_f32(x, weight.T), gated, residual, x.dtype)
 
 
-def finished(product: Array, gated: bool, dtype: DTypeLike) -> Array:
-    return (silu_and_mul(product, None) if gated else product).astype(dtype)
+def finished(product: Array, gated: bool, residual: Array | None, dtype: DTypeLike) -> Array:
+    y = silu_and_mul(product, None) if gated else product
+    return (y if residual is None else y + residual.astype(jnp.float32)).astype(dtype)
 
 
 def product_in_f32(x: Array, w: Array) -> Array:

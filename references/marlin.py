@@ -77,6 +77,7 @@ def marlin_matmul(
     scales: Array,
     zeros: Array | None,
     perm: Array | None,
+    residual: Array | None = None,
     *,
     group_size: int | None,
     rows: int | None,
@@ -86,7 +87,7 @@ def marlin_matmul(
     scales = lax.optimization_barrier(scales.astype(x.dtype))  # Or XLA may skip a rounding.
     w = _stored_rows(qweight, scales, zeros).astype(x.dtype)[:rows, :columns]
     product = product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w))
-    return finished(product, gated, x.dtype)
+    return finished(product, gated, residual, x.dtype)
 
 
 def in_stored_order(x: Array, perm: Array | None) -> Array:

@@ -42,11 +42,17 @@ def dequantize_nvfp4(
 
 
 def nvfp4_matmul(
-    x: Array, packed: Array, scales: Array, global_scale: Array, *, gated: bool = False
+    x: Array,
+    packed: Array,
+    scales: Array,
+    global_scale: Array,
+    residual: Array | None = None,
+    *,
+    gated: bool = False,
 ) -> Array:
     """A code times its scale is exact in either half, so only the result is rounded."""
     w = dequantize_nvfp4(packed, scales, jnp.float32(1), dtype=x.dtype)
-    return finished(product_in_f32(x, w.T) / global_scale, gated, x.dtype)
+    return finished(product_in_f32(x, w.T) / global_scale, gated, residual, x.dtype)
 
 
 def swizzle_scales(scales: Array) -> Array:

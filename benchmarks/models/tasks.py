@@ -30,14 +30,21 @@ class Program(NamedTuple):
     cache: Any = None
     comparable: Any = ...
 
-    def bind(self) -> Callable[[], Any]:
+    @property
+    def arguments(self) -> tuple[Any, Any, Any]:
+        return self.model, self.inputs, self.cache
+
+    def jitted(self) -> Any:
+        return jax.jit(self.function, donate_argnums=2)
+
+    def bind(self, compiled: Any = None) -> Callable[[], Any]:
         """A call that can be repeated, on its own copy of the cache."""
-        function = jax.jit(self.function, donate_argnums=2)
+        function = compiled or self.jitted()
         inputs, cache = jax.device_put(self.inputs), jax.tree.map(jnp.copy, self.cache)
 
         def call() -> Any:
             nonlocal cache
-            states, cache = jax.block_until_ready(function(self.model, inputs, cache))
+            states, cache = function(self.model, inputs, cache)
             return states
 
         return call
@@ -45,6 +52,18 @@ class Program(NamedTuple):
 
 Programs = dict[str, Program]
 Forms = Mapping[str, Form]
+
+
+def abstract(build: Callable[[], Programs]) -> Programs:
+    """The programs with types for arguments, which take no memory."""
+    programs: Programs = {}
+
+    def arguments() -> Any:
+        programs.update(build())
+        return {name: program.arguments for name, program in programs.items()}
+
+    types = jax.eval_shape(arguments)
+    return {name: Program(program.function, *types[name]) for name, program in programs.items()}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.models.plain import Form
-from benchmarks.models.tasks import Decode, Encode, Forms, Prefill
+from benchmarks.models.tasks import Decode, Encode, Prefill, Programs
 from benchmarks.models.weights import LLAMA_3_8B, MODERNBERT_BASE, QWEN3_30B_A3B, Shape
 from benchmarks.moe import xla
 
@@ -24,11 +24,11 @@ class Workload(NamedTuple):
     def __str__(self) -> str:
         return f"{self.model} {self.label}"
 
-    def forms(self) -> Forms:
+    def programs(self) -> Programs:
         forms = {f"{PLAIN}, cuDNN": Form("cudnn"), f"{PLAIN}, XLA": Form("xla")}
         if self.shape.experts:
             forms[f"{PLAIN}, cuDNN and ragged_dot"] = Form("cudnn", xla.ragged_layer)
-        return forms
+        return self.task.programs(self.shape, forms)
 
 
 _MIXED = np.random.default_rng(0).permutation(np.linspace(32, 1024, 32).round().astype(int))

@@ -86,32 +86,31 @@ def _misses(results: Results) -> Iterable[str]:
 
 
 def plot(results: Results) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
     records = results["large"][::-1]
-    figure = Figure(figsize=(8, 0.27 * len(records) + 1.2), layout="constrained")
-    axes = figure.subplots()
-    for name, marker in zip(_CONTENDERS, "osD^", strict=True):
-        points = [
-            (100 * page.copy_share(results, r, name), i)
-            for i, r in enumerate(records)
-            if name in r["us"]
-        ]
-        if points:
-            style: dict[str, Any] = (
-                {"s": 55, "zorder": 3} if name == _OURS else {"s": 25, "alpha": 0.8}
-            )
-            axes.scatter(
-                [x for x, _ in points], [y for _, y in points], marker=marker, label=name, **style
-            )
-    axes.axvline(100, color="grey", linewidth=1)
-    axes.set_yticks(range(len(records)), [record["case"] for record in records])
-    axes.set(xlim=(0, 110), ylim=(-0.7, len(records) - 0.3))
-    axes.set_xlabel(
-        f"% of the copy ceiling ({results['device']}, {records[0]['rows']:,} rows, bf16)"
-    )
-    axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper right", ncols=len(_CONTENDERS), frameon=False)
-    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        figure.savefig(PLOT, metadata={"Date": None})
+    with page.figure(PLOT, height=0.27 * len(records) + 1.2) as figure:
+        axes = figure.subplots()
+        for name, marker in zip(_CONTENDERS, "osD^", strict=True):
+            points = [
+                (100 * page.copy_share(results, r, name), i)
+                for i, r in enumerate(records)
+                if name in r["us"]
+            ]
+            if points:
+                style: dict[str, Any] = (
+                    {"s": 55, "zorder": 3} if name == _OURS else {"s": 25, "alpha": 0.8}
+                )
+                axes.scatter(
+                    [x for x, _ in points],
+                    [y for _, y in points],
+                    marker=marker,
+                    label=name,
+                    **style,
+                )
+        axes.axvline(100, color="grey", linewidth=1)
+        axes.set_yticks(range(len(records)), [record["case"] for record in records])
+        axes.set(xlim=(0, 110), ylim=(-0.7, len(records) - 0.3))
+        axes.set_xlabel(
+            f"% of the copy ceiling ({results['device']}, {records[0]['rows']:,} rows, bf16)"
+        )
+        axes.grid(alpha=0.25)
+        figure.legend(loc="outside upper right", ncols=len(_CONTENDERS), frameon=False)

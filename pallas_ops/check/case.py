@@ -74,7 +74,7 @@ class Case:
     Attributes:
       kernel: The kind of kernel that the op has.
       has_ties: Whether rounding can tip a whole row, as it does a draw that lies on a boundary.
-      rounds_weights: Whether the kernel rounds a softmax's weights to half, for the tensor cores.
+      rounds_weights: Whether the kernel rounds weights that it computes to half, as a softmax's.
     """
 
     op: Callable[..., Any]

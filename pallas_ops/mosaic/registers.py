@@ -16,7 +16,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_ops.runtime import compat, gpu
 
@@ -147,20 +147,26 @@ def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Arr
     return assemble([list(fragment) for fragment in fragments])
 
 
-def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array]) -> None:
-    """`ref[:, place(row)] = result[row]`, for the 64 rows of a `wgmma`'s result."""
+def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array], adds: bool) -> None:
+    """`ref[:, place(row)] = result[row]`, or `+=`, for the 64 rows of a `wgmma`'s f32 result."""
     if gpu.is_simulated.value:
-        ref[...] = result[jnp.argsort(place(jnp.arange(64)))].T
+        value = result[jnp.argsort(place(jnp.arange(64)))].T
+        ref[...] = (value + ref[...] if adds else value).astype(ref.dtype)
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, [LAYOUT] * 2))
     def scatter(_: Any, memref: Any, result: Any, indices: Any) -> None:
-        half = memref.type.element_type
+        half, values = memref.type.element_type, {}
         firsts = [_pointer(memref, value_of(index), half) for index in indices]
         for (tile, s), pair in np.ndenumerate(result.registers.reshape(-1, 2)):
             for p in (0, 1):
                 pointer = mgpu.utils.getelementptr(firsts[s], [(8 * tile + p) * 64], half)
-                llvm.store(vector.extract(pair, [], [p]), pointer)
+                values[pointer] = value = vector.extract(pair, [], [p])
+                if adds:
+                    before = arith.extf(value.type, llvm.load(half, pointer))
+                    values[pointer] = arith.addf(value, before)
+        for pointer, value in values.items():
+            llvm.store(arith.truncf(half, value), pointer)
 
     thread = thread_index()
     row, column = (thread >> 5) * 16 + (thread >> 2 & 7), (thread & 3) * 2

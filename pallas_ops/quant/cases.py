@@ -132,8 +132,14 @@ def nvfp4_product(tokens: int, k: int, n: int, dtype: Any = BF16, **more: Any) -
     } | more
 
 
-def linear_product(tokens: int, k: int, n: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
-    return floats(tokens, k, dtype, weight=normal(n, k, dtype=dtype, std=k**-0.5)) | more
+def linear_product(
+    tokens: int, k: int, n: int, dtype: Any = BF16, has_norm: bool = False, **more: Any
+) -> dict[str, Any]:
+    return {
+        "x": normal(tokens, k, dtype=dtype, std=3 if has_norm else 1),
+        "weight": normal(n, k, dtype=dtype, std=k**-0.5),
+        "norm": normal(k, dtype=dtype, mean=1, std=0.2) if has_norm else None,
+    } | more
 
 
 def _marlin(label: str, *sizes: Any, **options: Any) -> Case:
@@ -180,9 +186,19 @@ CASES = (
     _marlin("192x200 f16, act-order", 192, 200, F16, group_size=32, has_perm=True),
     _marlin("1152x64, 8 bits by column", 1152, 64, bits=8, group_size=None),
     _marlin("320x64 f16, 8 bits", 320, 64, F16, bits=8, scale_dtype=F16, has_zeros=True),
-    _marlin("128x384, gated", 128, 384, gated=True),
+    Case(
+        marlin_matmul,
+        "128x384, gated, residual",
+        lambda n: marlin_product(n, 128, 384, gated=True, residual=normal(n, 192, std=0.05)),
+    ),
     Case(nvfp4_matmul, "256x128 bf16", lambda n: nvfp4_product(n, 256, 128)),
     Case(nvfp4_matmul, "592x100 f16, gated", lambda n: nvfp4_product(n, 592, 100, F16, gated=True)),
     Case(linear, "256x128 bf16", lambda n: linear_product(n, 256, 128)),
     Case(linear, "576x400 f16, gated", lambda n: linear_product(n, 576, 400, F16, gated=True)),
+    Case(
+        linear,
+        "1088x136, norm, residual",
+        lambda n: linear_product(n, 1088, 136, has_norm=True, residual=normal(n, 136, std=0.5)),
+        rounds_weights=True,
+    ),
 )

@@ -1,4 +1,4 @@
-"""The rope kernel. A block takes some heads of one token's queries, keys or values."""
+"""The rope kernel. A block takes some heads of one token, or all of them if they are small."""
 
 import dataclasses
 import functools
@@ -16,6 +16,8 @@ from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split
 from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.quant import saturating_cast
 from pallas_ops.runtime import Padding, compat
+
+_SMALL_TOKEN = 4096  # Bytes. Blocks that each read a part of so few leave memory waiting.
 
 
 @jax.tree_util.register_dataclass
@@ -183,17 +185,27 @@ def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens, results: int) 
         for i, group in enumerate(groups)
         for tile, starts in _shares(group, half if i < 2 else group.x.shape[2])
     ]
-    blocks_per_token = sum(len(starts) for *_, starts in shares)
+    token_bytes = sum(math.prod(g.shape[1:]) * g.x.dtype.itemsize for g in groups)
+    takes_all = token_bytes <= _SMALL_TOKEN and not is_small(groups[0].x)
+    blocks_per_token = 1 if takes_all else sum(len(starts) for *_, starts in shares)
 
     def body(index: Array, inputs: Any, refs: Any) -> None:
         groups, tokens = inputs
         token, part = split_index(index, blocks_per_token)
 
-        def run(i: int, tile: Tile, starts: range, part: Array) -> None:
-            head, result = starts.start + part * starts.step, refs[i] if i < results else None
-            _run_block(tile, token, head, tokens, groups[i], result, is_rotated=i < 2)
+        def job(i: int, tile: Tile, head: Array | int) -> _Job:
+            result = refs[i] if i < results else None
+            return _Job(tile, token, head, tokens, groups[i], result, is_rotated=i < 2)
 
-        share_blocks(part, [(len(share[-1]), functools.partial(run, *share)) for share in shares])
+        def run(i: int, tile: Tile, starts: range, part: Array) -> None:
+            _run(token, tokens, [job(i, tile, starts.start + part * starts.step)])
+
+        if takes_all:
+            _run(
+                token, tokens, [job(i, tile, head) for i, tile, starts in shares for head in starts]
+            )
+        else:
+            share_blocks(part, [(len(s[-1]), functools.partial(run, *s)) for s in shares])
 
     return launch(
         name,
@@ -218,48 +230,73 @@ def _shares(group: _Heads, width: int) -> Iterator[tuple[Tile, range]]:
         start = end
 
 
-def _run_block(
-    tile: Tile,
-    token: Array,
-    head: Array,
-    tokens: _Tokens,
-    group: _Heads,
-    result: Any,
-    is_rotated: bool,
-) -> None:
-    heads, x = pl.ds(head, tile.rows), group.x.at[token, pl.ds(group.own.start + head, tile.rows)]
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """The heads of a tile, from `head` on."""
 
-    def read(tile: Tile, start: int) -> Array:
-        columns = pl.ds(start, tile.width)
+    tile: Tile
+    token: Array
+    head: Array | int
+    tokens: _Tokens
+    group: _Heads
+    result: Any
+    is_rotated: bool
+
+    def compute(self) -> Callable[[], None]:
+        """Gives the function that stores what it has computed."""
+        kv_cache, width = self.group.kv_cache, self.group.x.shape[2]
+        if kv_cache is not None:
+            slot, is_in_range = _slot(self.tokens.slots, self.token, kv_cache.shape[0])
+        if self.is_rotated:
+            pieces = _rotated(self.tile, self._read, width, self._angles)
+        else:
+            pieces = _unchanged(self.tile, self._read, 0, width)
+
+        def store() -> None:
+            if self.result is not None:
+                _store(self.result.at[self.token, self._heads], pieces)
+            if kv_cache is not None:
+                pl.when(is_in_range)(lambda: _store(kv_cache.at[slot, self._heads], pieces))
+
+        return store
+
+    def pad(self) -> None:
+        def fill(tile: Tile, start: int) -> Array:
+            if self.group.fill is None:
+                return jnp.zeros((*tile.shape, *self.group.x.shape[3:]), jnp.float32)
+            return tile.read(self.group.fill.at[self.token, self._heads])
+
+        if self.result is not None:
+            pieces = _unchanged(self.tile, fill, 0, self.group.x.shape[2])
+            _store(self.result.at[self.token, self._heads], pieces)
+
+    @property
+    def _heads(self) -> Any:
+        return pl.ds(self.head, self.tile.rows)
+
+    def _read(self, tile: Tile, start: int) -> Array:
+        group, columns = self.group, pl.ds(start, tile.width)
+        x = group.x.at[self.token, pl.ds(group.own.start + self.head, self.tile.rows)]
         if group.gain is None:
             return tile.read(x.at[:, columns])
         whole = tile.resized(tile.rows, x.shape[1])
         factor = lax.rsqrt(whole.mean(jnp.square(whole.load(x))) + group.eps)
         return tile.load(x.at[:, columns]) * tile.spread(factor) * tile.load(group.gain.at[columns])
 
-    def angles() -> Any:
-        return tokens.table.at[jnp.clip(tokens.positions[token], 0, tokens.table.shape[0] - 1)]
+    def _angles(self) -> Any:
+        table, position = self.tokens.table, self.tokens.positions[self.token]
+        # Without the barrier, jobs that need different layouts are made to share one load.
+        return table.at[lax.optimization_barrier(jnp.clip(position, 0, table.shape[0] - 1))]
 
+
+def _run(token: Array, tokens: _Tokens, jobs: Sequence[_Job]) -> None:
     def compute() -> None:
-        if group.kv_cache is not None:
-            slot, is_in_range = _slot(tokens.slots, token, group.kv_cache.shape[0])
-        if is_rotated:
-            pieces = _rotated(tile, read, x.shape[1], angles)
-        else:
-            pieces = _unchanged(tile, read, 0, x.shape[1])
-        if result is not None:
-            _store(result.at[token, heads], pieces)
-        if group.kv_cache is not None:
-            pl.when(is_in_range)(lambda: _store(group.kv_cache.at[slot, heads], pieces))
-
-    def fill(tile: Tile, start: int) -> Array:
-        if group.fill is None:
-            return jnp.zeros((*tile.shape, *x.shape[2:]), jnp.float32)
-        return tile.read(group.fill.at[token, heads])
+        for store in [job.compute() for job in jobs]:  # A store would hold later loads back.
+            store()
 
     def pad() -> None:
-        if result is not None:
-            _store(result.at[token, heads], _unchanged(tile, fill, 0, x.shape[1]))
+        for job in jobs:
+            job.pad()
 
     if tokens.counts is None:
         compute()

@@ -12,7 +12,7 @@ from benchmarks import timing
 from benchmarks.contest import OURS
 from benchmarks.models import run
 from benchmarks.models.plain import Form
-from benchmarks.models.tasks import Decode, Encode, Prefill
+from benchmarks.models.tasks import Decode, Encode, Prefill, abstract
 from benchmarks.models.weights import Shape
 from benchmarks.models.workloads import PLAIN, WORKLOADS, Workload
 from benchmarks.moe import xla
@@ -50,39 +50,33 @@ def test_a_model_that_differs_is_not_timed():
         model=replace(model, final_norm=model.final_norm * 1.011)
     )
     with pytest.raises(RuntimeError, match=r"plain JAX differ by 1\.1%"):
-        run.check_agreement(programs)
+        run.check_agreement(programs, {})
 
 
 def test_a_run_reports_a_step_of_the_fastest_form(monkeypatch):
-    times = iter([60, 200, 90])
-    monkeypatch.setattr(timing, "wall_time", lambda call: next(times))
+    times = iter([(6000, 8000), (20000, 21000), (9000, 10000)])
+    monkeypatch.setattr(timing, "step_times", lambda call: next(times))
     monkeypatch.setattr(timing, "trace_kernels", lambda call: [("gemm_1", 1), ("gemm_2", 3)] * 2)
     forms = {f"{PLAIN}, {name}": Form("xla") for name in ("slow", "fast")}
-    monkeypatch.setattr(Workload, "forms", lambda self: forms)
+    monkeypatch.setattr(Workload, "programs", lambda self: self.task.programs(self.shape, forms))
     results = run.run([Workload("tiny", "decode", DENSE, Decode(1, 5, steps=2), 2)])
     assert (results["calls"][0]["launches"], results["calls"][0]["kernels"]) == (2, {"gemm": 4000})
     page = SUITES["models"].tables(results)
-    assert "| tiny decode | 30.0 | 45.0 (1.50x) | 2x plain JAX |" in page
+    assert "| tiny decode | 3.00 | 4.50 | 1.50x | 2x | 1.25x | 2 |" in page
     assert "- tiny decode: 1.50x plain JAX, against 2x." in page
 
 
-def abstract(workload, layers, device=None):
+def ours(workload, layers, device=None):
     """Our function, and the types of its arguments."""
-    functions = []
-
-    def arguments():
-        program = workload.task.programs(replace(workload.shape, layers=layers), {})[OURS]
-        functions.append(program.function)
-        return program.model, program.inputs, program.cache
-
+    shape = replace(workload.shape, layers=layers)
+    program = abstract(lambda: workload.task.programs(shape, {}))[OURS]
     sharding = device and jax.sharding.make_single_device_sharding(device)
-    types = jax.tree.map(lambda x: x.update(sharding=sharding), jax.eval_shape(arguments))
-    return functions[0], types
+    return program.function, jax.tree.map(lambda x: x.update(sharding=sharding), program.arguments)
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=str)
 def test_no_op_falls_back_at_the_real_shape(workload):
-    function, types = abstract(workload, 2)
+    function, types = ours(workload, 2)
     decisions = po.explain(function, *types, platform="cuda")
     assert not any(decision.is_fallback for decision in decisions)
     assert any(d.op.endswith("attention") and d.implementation == "pallas" for d in decisions)
@@ -90,7 +84,7 @@ def test_no_op_falls_back_at_the_real_shape(workload):
 
 @pytest.mark.compile
 def test_the_encoder_does_not_copy_its_queries_keys_and_values(h100s):
-    function, types = abstract(WORKLOADS[-1], 1, h100s[0])
+    function, types = ours(WORKLOADS[-1], 1, h100s[0])
     found = instructions(jax.jit(function).lower(*types).compile())
     assert found["custom-call"] == 6  # The matmuls, none of which XLA has joined to another.
 
@@ -99,4 +93,4 @@ def test_the_encoder_does_not_copy_its_queries_keys_and_values(h100s):
 @pytest.mark.parametrize("workload", WORKLOADS, ids=str)
 def test_the_kernels_agree_with_cudnn_at_the_real_width(workload):
     shape = replace(workload.shape, layers=2, vocabulary=1024)
-    run.check_agreement(workload.task.programs(shape, {PLAIN: Form("cudnn")}))
+    run.check_agreement(workload.task.programs(shape, {PLAIN: Form("cudnn")}), {})

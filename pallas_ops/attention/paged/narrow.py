@@ -25,7 +25,7 @@ from pallas_ops.mosaic.threads import WARPS, shuffle
 from pallas_ops.runtime import gpu
 
 _STEP_BYTES = 8192  # That a warp has on their way at once.
-_RESIDENT = 4  # The warpgroups whose registers fit a multiprocessor.
+_RESIDENT = 3  # The warpgroups whose registers fit a multiprocessor.
 
 
 def takes(q: Array, k_cache: Array, v_cache: Array) -> bool:
@@ -46,8 +46,8 @@ class Split(NamedTuple):
         keys = 32 if 32 * problem.key_bytes <= _STEP_BYTES else 16
         steps = pl.cdiv(problem.most_seen, WARPS * keys)
         heads, multiprocessors = problem.sequences * problem.key_heads, gpu.multiprocessors()
-        is_one_wave = heads <= multiprocessors and heads * steps > 2 * multiprocessors
-        warpgroups = min(_RESIDENT if is_one_wave else 2, steps)
+        is_tiny = heads * steps <= 2 * multiprocessors
+        warpgroups = min(1 if heads > multiprocessors else 2 if is_tiny else _RESIDENT, steps)
         to_fill = min(
             _RESIDENT // warpgroups * multiprocessors // heads, pl.cdiv(steps, warpgroups)
         )

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.quant import groups
-from pallas_ops.quant.api.linear import checked_gate
+from pallas_ops.quant.api.linear import checked_ending
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
 from pallas_ops.quant.matmul import marlin
 from pallas_ops.references import marlin as references
@@ -205,10 +205,15 @@ def _padded(matrix: Array, rows: int, columns: int) -> Array:
 
 
 def _axes(*arrays: Any, group_size: int | None, rows: Any, columns: Any, gated: bool) -> str:
-    """K and N may be split unless the weight is gated, or padded or reordered along them."""
-    k, tiles, by_group = "kag" if rows or gated else "KKK" if group_size else "KKg"
+    """K and N may be split unless the weight is gated, or padded or reordered along them.
+
+    Nor may K with a residual, which each shard would add.
+    """
+    is_whole = rows or gated or arrays[-1] is not None
+    k, tiles, group = "kag" if is_whole else "KKK" if group_size else "KKg"
     n, strips = "nb" if columns or gated else "NN"
-    return f"...{k}, {tiles}{strips}w, {by_group}{strips}c, {by_group}{strips}c, k -> ...{n}"
+    by_group = f"{group}{strips}c"
+    return f"...{k}, {tiles}{strips}w, {by_group}, {by_group}, k, ...{n} -> ...{n}"
 
 
 _MATMUL = Op(
@@ -221,6 +226,7 @@ def marlin_matmul(
     weight: MarlinWeight,
     *,
     gated: bool = False,
+    residual: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`x @ W` in the dtype of `x`, summed in f32 in a fixed order.
@@ -230,7 +236,8 @@ def marlin_matmul(
     Args:
       x: `[..., K]`. The kernel takes bf16 and f16.
       weight: `[K, N]`.
-      gated: Return `silu_and_mul` of the product, `[..., N / 2]`, and round only that.
+      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
+      residual: Add this, which has the shape and dtype of the result, before rounding.
     """
     check = Check("marlin_matmul")
     check.instance("weight", weight, MarlinWeight)
@@ -238,8 +245,8 @@ def marlin_matmul(
     needs = f"have {shape[0]} columns, for a weight of shape {shape}"
     check.that(x.shape[-1] == shape[0], "x", needs, f"shape {x.shape}")
     options = {name: getattr(weight, name) for name in ("group_size", "rows", "columns")}
-    options["gated"] = checked_gate(check, gated, shape[1])
-    return dispatch(_MATMUL, x, *arrays, **options, implementation=implementation)
+    options["gated"], residual = checked_ending(check, x, shape[1], gated, residual)
+    return dispatch(_MATMUL, x, *arrays, residual, **options, implementation=implementation)
 
 
 def _checked(check: Check, weight: MarlinWeight) -> tuple[tuple[Any, ...], tuple[int, ...]]:

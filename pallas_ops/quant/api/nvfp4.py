@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.mosaic import hopper
 from pallas_ops.quant import nvfp4
-from pallas_ops.quant.api.linear import checked_gate
+from pallas_ops.quant.api.linear import checked_ending
 from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
@@ -97,10 +97,16 @@ def dequantize_nvfp4(
     return dispatch(_DEQUANTIZE, *arrays, dtype=dtype, implementation=implementation)
 
 
+def _matmul_axes(*arrays: Any, gated: bool) -> str:
+    k, codes, scales = "KKK" if arrays[-1] is None and not gated else "kps"
+    rows, n = "gn" if gated else "NN"
+    return f"...{k}, {rows}{codes}, {rows}{scales}, , ...{n} -> ...{n}"
+
+
 _MATMUL = Op(
     references.nvfp4_matmul,
     (Kernel("pallas", matmul.nvfp4_matmul, refuses=hopper.refuses),),
-    axes=lambda *_, gated: "...k, gp, gs, -> ...n" if gated else "...K, NK, NK, -> ...N",
+    axes=_matmul_axes,
 )
 
 
@@ -109,6 +115,7 @@ def nvfp4_matmul(
     weight: NVFP4Array,
     *,
     gated: bool = False,
+    residual: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`x @ W.T` in the dtype of `x`, summed in f32 in a fixed order. `x` is not quantised.
@@ -117,15 +124,16 @@ def nvfp4_matmul(
       x: `[..., K]`. The kernel takes bf16 and f16.
       weight: `[N, K]`. Its scales are copied on each call if they are swizzled, or if K is no
         multiple of 256.
-      gated: Return `silu_and_mul` of the product, `[..., N / 2]`, and round only that.
+      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
+      residual: Add this, which has the shape and dtype of the result, before rounding.
     """
     check = Check("nvfp4_matmul")
     x, arrays = check.floats("x", x), _checked(check, "weight", weight)
     fits = weight.shape[1:] == x.shape[-1:] and 0 not in weight.shape
     needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
     check.that(fits, "weight", needs, weight.shape)
-    gated = checked_gate(check, gated, weight.shape[0])
-    return dispatch(_MATMUL, x, *arrays, gated=gated, implementation=implementation)
+    gated, residual = checked_ending(check, x, weight.shape[0], gated, residual)
+    return dispatch(_MATMUL, x, *arrays, residual, gated=gated, implementation=implementation)
 
 
 def _checked(check: Check, name: str, array: NVFP4Array) -> tuple[Array, Array, Array]:

@@ -22,6 +22,7 @@ from pallas_ops.mosaic.activations import silu
 from pallas_ops.mosaic.hopper import Ring, swizzled
 from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, split_index
 from pallas_ops.mosaic.registers import Register
+from pallas_ops.quant.matmul import norm
 from pallas_ops.quant.matmul import tiling as tilings
 from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
 from pallas_ops.runtime import gpu
@@ -53,69 +54,86 @@ class Weight(Protocol):
 
     @property
     def fragments(self) -> Fragments | None:
-        """None if the one array holds halves, and needs no unpacking."""
+        """None if the first array holds halves. A second is then the gain of a norm."""
 
     def column_of(self, row: Array) -> Array:
         """The column of a strip that its fragments put in `row` of the operand."""
 
 
 def matmul(
-    name: str, x: Array, weight: Weight, problem: Problem, divisor: Array | None = None
+    name: str,
+    x: Array,
+    weight: Weight,
+    problem: Problem,
+    residual: Array | None,
+    divisor: Array | None = None,
 ) -> Array:
-    """`x @ weight / divisor`, for a matrix `x`. It counts as zero past its last column.
+    """`x @ weight / divisor + residual`, for a matrix `x`. It counts as zero past its last column.
 
-    With two `problem.matrices` side by side, the result is `silu_and_mul` of that.
+    With two `problem.matrices` side by side, `silu_and_mul` comes before the sum.
     """
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _ALIGNMENT)])
+    x, residual = jax.tree.map(partial(_aligned, len(x)), (x, residual))
+    divisor = None if divisor is None else divisor.reshape(1)
     y = jax.ShapeDtypeStruct((len(x), problem.columns + -problem.columns % _ALIGNMENT), x.dtype)
     tiling = tilings.fit(problem)
     workers = tiling.workers
 
-    def kernel(x_ref: Any, weight_refs: Any, divisor_ref: Any, y_ref: Any, shared: Any) -> None:
+    def kernel(fetched_refs: Any, divisor_ref: Any, y_ref: Any, shared: Any) -> None:
         block = _Block.here(problem, tiling, weight, shared)
         worker = lax.axis_index("worker")
 
         @pl.when(worker == workers)
         def _() -> None:
             block.share_registers(is_worker=False)
-            fetch = partial(block.fetch, x_ref, weight_refs)
+            fetch = partial(block.fetch, *fetched_refs)
             plgpu.warp_map(lambda warp: pl.when(warp == 0)(fetch))
 
         @pl.when(worker < workers)
         def _() -> None:
             block.share_registers(is_worker=True)
             factor = weight.gain if divisor_ref is None else weight.gain / divisor_ref[0]
-            block.finish(worker, block.multiply(worker), factor, y_ref)
+            sums, squares = block.multiply(worker)
+            if problem.eps is not None:
+                factor *= norm.factors(squares, problem.rows, problem.eps, shared.factors)
+            block.finish(worker, sums, factor, y_ref)
 
     cluster: dict[str, Any] = {"cluster": (tiling.splits,), "cluster_names": ("split",)}
     return plgpu.kernel(
         kernel,
         out_type=y,
-        scratch_types=[_Shared.types(tiling, weight, x.dtype)],
+        scratch_types=[_Shared.types(tiling, weight, x.dtype, residual is not None)],
         grid=(math.prod(tiling.tiles(problem)),),
         grid_names=("block",),
         kernel_name=name,
         compiler_params=WITH_GIVEN_LAYOUTS,
         **hopper.roles(workers + 1, "worker"),
         **(cluster if tiling.splits > 1 else {}),
-    )(x, weight.arrays, None if divisor is None else divisor.reshape(1))[:, : problem.columns]
+    )((x, weight.arrays, residual), divisor)[:, : problem.columns]
+
+
+def _aligned(tokens: int, x: Array) -> Array:
+    return jnp.pad(x.reshape(tokens, -1), [(0, 0), (0, -x.shape[-1] % _ALIGNMENT)])
 
 
 class _Shared(NamedTuple):
-    """A block's shared memory. The ring's slots hold the stages of x and of the weight's arrays."""
+    """A block's shared memory. The ring's slots hold the stages of x and of the weight's arrays.
+
+    A residual lands in `y`.
+    """
 
     ring: Ring
     partial_sums: Any
     are_summed: Any
     y: Any
+    has_residual: Any
+    factors: Any
     operand: Any
 
     @classmethod
-    def types(cls, tiling: Tiling, weight: Weight, dtype: Any) -> "_Shared":
+    def types(cls, tiling: Tiling, weight: Weight, dtype: Any, adds: bool) -> "_Shared":
         chunks, strips, tokens = tiling.stage_rows // STRIP, tiling.block_strips, tiling.tokens
         windows = jax.eval_shape(lambda: weight.windows(tiling, jnp.int32(0), jnp.int32(0)))
         others, matrices, x_tiles = tiling.sharers - 1, tiling.matrices, swizzled(STRIP, dtype)
-        tiles = () if weight.fragments else x_tiles
         sum_tiles = swizzled(math.gcd(tokens, 32), jnp.float32)
         sums = plgpu.SMEM(
             (others, matrices, strips, STRIP, tokens), jnp.float32, transforms=sum_tiles
@@ -125,9 +143,9 @@ class _Shared(NamedTuple):
             plgpu.SMEM(
                 (tiling.stages, matrices, *(axis.size for axis in window)),
                 array.dtype,
-                transforms=tiles,
+                transforms=() if i or weight.fragments else x_tiles,
             )
-            for array, window in zip(weight.arrays, windows, strict=True)
+            for i, (array, window) in enumerate(zip(weight.arrays, windows, strict=True))
         ]
         slots, copies = (hopper.landing_for(x), parts), chunks + matrices * len(parts)
         return cls(
@@ -135,6 +153,8 @@ class _Shared(NamedTuple):
             partial_sums=sums if others else None,
             are_summed=plgpu.Barrier(num_arrivals=others * matrices * strips) if others else None,
             y=plgpu.SMEM((strips, tokens, STRIP), dtype),
+            has_residual=plgpu.Barrier(num_arrivals=strips) if adds else None,
+            factors=plgpu.SMEM((tokens,), jnp.float32),
             operand=plgpu.SMEM((tiling.workers, STRIP, STRIP), dtype)
             if gpu.is_simulated.value
             else None,
@@ -145,11 +165,11 @@ class _Shared(NamedTuple):
 class _Block:
     """What one block does: `steps` stages of the tile that starts at `token` and `strip`."""
 
+    problem: Problem
     tiling: Tiling
     weight: Weight
     shared: _Shared
     steps: int
-    columns: int
     token: Array
     strip: Array
     split: Array
@@ -161,11 +181,11 @@ class _Block:
         height = jnp.minimum(_BAND, token_tiles - band * _BAND)
         column_tile, in_band = split_index(index, height if token_tiles > _BAND else token_tiles)
         return cls(
+            problem,
             tiling,
             weight,
             shared,
             tiling.steps(problem),
-            problem.columns,
             token=(band * _BAND + in_band) * tiling.tokens,
             strip=column_tile * tiling.block_strips,
             split=lax.axis_index("split") if tiling.splits > 1 else jnp.int32(0),
@@ -177,7 +197,7 @@ class _Block:
                 232 if is_worker else 40, action="increase" if is_worker else "decrease"
             )
 
-    def fetch(self, x_ref: Any, weight_refs: Sequence[Any]) -> None:
+    def fetch(self, x_ref: Any, weight_refs: Sequence[Any], residual_ref: Any) -> None:
         """The copies fill what lies outside an array with zeros, which is all the padding."""
         tiling, ring = self.tiling, self.shared.ring
         x_stages, weight_stages = ring.slots[0][0], ring.slots[1]
@@ -186,7 +206,7 @@ class _Block:
         def _(step: Array) -> None:
             (slot, barrier), start = ring.claim(step), self._first_row(step)
             for matrix in range(tiling.matrices):
-                column = matrix * self.columns + self.strip * STRIP
+                column = matrix * self.problem.columns + self.strip * STRIP
                 windows = self.weight.windows(tiling, start, column)
                 for ref, window, stages in zip(weight_refs, windows, weight_stages, strict=True):
                     plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[slot, matrix], barrier)
@@ -194,15 +214,18 @@ class _Block:
                 chunk = x_ref.at[pl.ds(self.token, tiling.tokens), pl.ds(start + i * STRIP, STRIP)]
                 plgpu.copy_gmem_to_smem(chunk, x_stages.at[slot, i], barrier)
 
+        for strip in range(0 if residual_ref is None else tiling.block_strips):
+            window, barrier = self._window(residual_ref, strip), self.shared.has_residual
+            plgpu.copy_gmem_to_smem(window, self.shared.y.at[strip], barrier)
         ring.close(self.steps)
 
-    def multiply(self, worker: Array) -> list[Array]:
-        """The worker's sums for each of its `_strips`, `[STRIP, tokens]`."""
+    def multiply(self, worker: Array) -> tuple[list[Array], Any]:
+        """The worker's sums for each of its `_strips`, `[STRIP, tokens]`, and a norm's squares."""
         tiling, ring = self.tiling, self.shared.ring
         x_stages, weight_stages = ring.slots[0][-1], ring.slots[1]
         depth, strips = lax.div(worker, tiling.across), self._strips(worker)
 
-        def run_stage(step: Array, sums: Sequence[Any]) -> None:
+        def run_stage(sums: Sequence[Any], step: Array, squares: Any) -> Any:
             slot, start = ring.wait(step), self._first_row(step)
             for (matrix, strip), strip_sums in zip(strips, sums, strict=True):
                 stage = [stages.at[slot, matrix] for stages in weight_stages]
@@ -211,12 +234,16 @@ class _Block:
                     x = x_stages.at[slot, depth * (tiling.rows // STRIP) + chunk]
                     plgpu.wgmma(strip_sums, operand, x.transpose((1, 0)))
                     plgpu.wgmma_wait(1)  # The next chunk is unpacked while this one is multiplied.
+            if squares is not None:
+                squares = norm.with_squares(squares, x_stages.at[slot])
             plgpu.wgmma_wait(0)
             ring.release(step)
+            return squares
 
-        def run(*sums: Any) -> list[Array]:
-            pl.loop(0, self.steps)(lambda step: run_stage(step, sums))
-            return [strip_sums[...] for strip_sums in sums]
+        def run(*sums: Any) -> tuple[list[Array], Any]:
+            squares = None if self.problem.eps is None else norm.no_squares(tiling.tokens)
+            squares = lax.fori_loop(0, self.steps, partial(run_stage, sums), squares)
+            return [strip_sums[...] for strip_sums in sums], squares
 
         return pl.run_scoped(run, *[plgpu.ACC((STRIP, tiling.tokens))] * len(strips))
 
@@ -224,6 +251,8 @@ class _Block:
         """The first of the workers that share a strip adds the others' sums, in a fixed order."""
         tiling, shared, strips = self.tiling, self.shared, self._strips(worker)
         sharer = self.split * tiling.deep + lax.div(worker, tiling.across)
+        if adds := shared.has_residual is not None:
+            plgpu.barrier_wait(shared.has_residual)
 
         def hand_over() -> None:
             for place, value in zip(strips, sums, strict=True):
@@ -239,12 +268,9 @@ class _Block:
             totals = map(total, strips, sums)
             for _, strip in strips[:: tiling.matrices]:
                 y = next(totals) if tiling.matrices == 1 else silu(next(totals)) * next(totals)
-                y = y.astype(y_ref.dtype)
-                registers.store_transposed(shared.y.at[strip], y, self.weight.column_of)
+                registers.store_transposed(shared.y.at[strip], y, self.weight.column_of, adds)
                 plgpu.commit_smem()
-                columns = pl.ds((self.strip + strip) * STRIP, STRIP)
-                window = y_ref.at[pl.ds(self.token, tiling.tokens), columns]
-                plgpu.copy_smem_to_gmem(shared.y.at[strip], window)
+                plgpu.copy_smem_to_gmem(shared.y.at[strip], self._window(y_ref, strip))
             plgpu.wait_smem_to_gmem(0, wait_read_only=not gpu.is_simulated.value)
 
         def add_up() -> None:
@@ -252,6 +278,10 @@ class _Block:
             write()
 
         write() if tiling.sharers == 1 else lax.cond(sharer == 0, add_up, hand_over)
+
+    def _window(self, ref: Any, strip: Array | int) -> Any:
+        columns = pl.ds((self.strip + strip) * STRIP, STRIP)
+        return ref.at[pl.ds(self.token, self.tiling.tokens), columns]
 
     def _first_row(self, step: Array) -> Array:
         return (self.split * self.steps + step) * self.tiling.stage_rows
@@ -265,17 +295,20 @@ class _Block:
     def _operands(
         self, worker: Array, stage: Sequence[Any], start: Array, row: Array, strip: Array
     ) -> Iterator[Any]:
-        if self.weight.fragments is None:
-            for first in range(0, self.tiling.rows, STRIP):
-                yield stage[0].at[pl.ds(strip * STRIP, STRIP), pl.ds(row + first, STRIP)]
+        def from_registers(operand: Array) -> Any:
+            if not gpu.is_simulated.value:
+                return operand
+            self.shared.operand[worker] = operand  # The interpreter of JAX 0.11 needs it in memory.
+            return self.shared.operand.at[worker]
+
+        if self.weight.fragments:
+            fragments = self.weight.fragments(self.tiling, stage, start, row, strip)
+            for chunk in itertools.batched(fragments, STRIP // 16):
+                yield from_registers(registers.as_operand(chunk, self.shared.y.dtype))
             return
-        fragments = self.weight.fragments(self.tiling, stage, start, row, strip)
-        for chunk in itertools.batched(fragments, STRIP // 16):
-            operand = registers.as_operand(chunk, self.shared.y.dtype)
-            if gpu.is_simulated.value:  # The interpreter of JAX 0.11 needs it in memory.
-                self.shared.operand[worker] = operand
-                operand = self.shared.operand.at[worker]
-            yield operand
+        for rows in (pl.ds(row + first, STRIP) for first in range(0, self.tiling.rows, STRIP)):
+            tile = stage[0].at[pl.ds(strip * STRIP, STRIP), rows]
+            yield from_registers(norm.with_gain(tile, stage[1].at[0, rows])) if stage[1:] else tile
 
     def _send(self, value: Array, ref: Any) -> None:
         """Stores `value` in the first block of the cluster, and says so there."""

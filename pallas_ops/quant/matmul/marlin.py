@@ -37,6 +37,7 @@ def marlin_matmul(
     scales: Array,
     zeros: Array | None,
     perm: Array | None,
+    residual: Array | None,
     *,
     group_size: int | None,
     rows: int | None,
@@ -54,7 +55,8 @@ def marlin_matmul(
     bits = weight.bits + 16 * len(by_group) / group_size
     stored, matrices = qweight.shape[1] * STRIP, 1 + gated
     problem = Problem(len(tokens), x.shape[-1], stored // matrices, bits, matrices=matrices)
-    return matmul("marlin_matmul", tokens, weight, problem)[:, :columns].reshape(*x.shape[:-1], -1)
+    y = matmul("marlin_matmul", tokens, weight, problem, residual)
+    return y[:, :columns].reshape(*x.shape[:-1], -1)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,13 @@ _LEAST_COPY = 4  # Words: the copy engine takes rows in multiples of 16 bytes.
 
 
 def nvfp4_matmul(
-    x: Array, packed: Array, scales: Array, global_scale: Array, *, gated: bool
+    x: Array,
+    packed: Array,
+    scales: Array,
+    global_scale: Array,
+    residual: Array | None,
+    *,
+    gated: bool,
 ) -> Array:
     tokens = x.reshape(-1, x.shape[-1])
     runs = _padded(tokens, _RUN).reshape(len(tokens), -1, 4, 4, 2, 4)
@@ -33,7 +39,7 @@ def nvfp4_matmul(
     weight = _NVFP4([_words(packed), _words(scales)], x.dtype)
     bits, matrices = 4 + 8 / BLOCK, 1 + gated
     problem = Problem(*reordered.shape, len(packed) // matrices, bits, _RUN, matrices)
-    y = matmul("nvfp4_matmul", reordered, weight, problem, divisor=global_scale)
+    y = matmul("nvfp4_matmul", reordered, weight, problem, residual, divisor=global_scale)
     return y.reshape(*x.shape[:-1], -1)
 
 

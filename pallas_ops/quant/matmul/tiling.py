@@ -12,6 +12,9 @@ from pallas_ops.runtime import gpu
 STRIP = 64
 """The columns of the weight that one `wgmma` takes. It takes as many rows."""
 
+FEW_TOKENS = 32
+"""Up to this many, a weight of halves is bound by memory alone."""
+
 _SHARED_BYTES = 224 * 1024
 _MOST_TOKENS = 128  # With two strips, the sums then fill half of a thread's registers.
 
@@ -28,6 +31,8 @@ class Problem:
     """What the rows that a warpgroup unpacks at a time must be a multiple of."""
     matrices: int = 1
     """Two for a gate and its up, each with `columns`."""
+    eps: float | None = None
+    """That of an RMSNorm of the tokens, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -84,20 +89,19 @@ class Tiling:
 
 
 def fit(problem: Problem) -> Tiling:
-    if problem.bits == 16:
+    if problem.bits == 16 and problem.tokens <= FEW_TOKENS:
         return _for_floats(problem)
     return min(candidates(problem), key=lambda tiling: _cycles(problem, tiling))
 
 
 def _for_floats(problem: Problem) -> Tiling:
     """Memory alone bounds it, so all blocks should run at once, on most of the multiprocessors."""
-    tokens, matrices = min(8 * pl.cdiv(problem.tokens, 8), 32), problem.matrices
-    blocks = pl.cdiv(problem.columns, STRIP) * pl.cdiv(problem.tokens, tokens)
-    strips = 2 if blocks > gpu.multiprocessors() else 1
-    splits = 2 if 2 * blocks <= gpu.multiprocessors() and not gpu.is_simulated.value else 1
-    rows = 256 // (strips * matrices)
-    tiling = Tiling(tokens, strips, 1, 1, rows, 0, splits if problem.rows > rows else 1, matrices)
-    return replace(tiling, stages=min(4, tiling.steps(problem)))
+    blocks, matrices = pl.cdiv(problem.columns, STRIP), problem.matrices
+    tiling = Tiling(8 * pl.cdiv(problem.tokens, 8), 1, 1, 1, 256 // matrices, 0, 1, matrices)
+    can_split = problem.rows > tiling.rows and problem.eps is None and not gpu.is_simulated.value
+    if can_split and 2 * blocks <= gpu.multiprocessors():
+        tiling = replace(tiling, splits=2)
+    return replace(tiling, stages=min(3, tiling.steps(problem)))
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:

@@ -4,10 +4,10 @@ comma := ,
 
 ifdef HAS_GPU
 DEMO_EXTRAS := examples,cuda13
-TEST_EXTRAS := examples,test,triton,cuda13
+TEST_EXTRAS := notebooks,test,triton,cuda13
 else
 DEMO_EXTRAS := examples
-TEST_EXTRAS := examples,test$(if $(filter Linux,$(shell uname)),$(comma)plugin$(comma)triton)
+TEST_EXTRAS := notebooks,test$(if $(filter Linux,$(shell uname)),$(comma)plugin$(comma)triton)
 export JAX_PLATFORMS ?= cpu
 endif
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -57,11 +56,11 @@ def run(workloads: Sequence[Workload], peers: Sequence[str] = ()) -> Results:
 def _checked_calls(workload: Workload) -> Calls:
     case, inputs = workload.case, jax.device_put(workload.case.draw(workload.rows))
     calls: Calls = {
-        name: partial(jax.jit(case.function(implementation)), inputs)
+        name: timing.Repeatable(case.function(implementation), inputs, case.in_place).bind(inputs)
         for name, implementation in ((OURS, None), (REFERENCE, "xla"))
     }
     calls |= workload.rivals(inputs)
-    want = calls[REFERENCE]()
+    want = jax.tree.map(jnp.copy, calls[REFERENCE]())  # Its next call may donate some.
     for name, call in calls.items():
         got = call.as_ours(call()) if isinstance(call, Rival) else call()
         for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=False):

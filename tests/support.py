@@ -28,6 +28,7 @@ _SHARED = {
     "down",
 }
 _SHARED |= {"codes", "weight_scales", "zeros", "order", "table", "rope_cache"}
+_SHARED |= {"norm", "q_norm", "k_norm"}
 
 TARGETS = {
     "triton": 'call_target="triton',
@@ -47,6 +48,10 @@ def each(cases, where=lambda case: True):
 def shared(case):
     """The arguments that every row shares."""
     return _SHARED | {"weights"} if case.op is po.grouped_matmul else _SHARED
+
+
+def writes_caches(case):
+    return case.op in (po.apply_rope_and_cache, po.split_rope_and_cache)
 
 
 def is_pallas(case):
@@ -118,4 +123,4 @@ def collectives(compiled):
 
 
 def needs_hopper(case):
-    return case.op.__name__.endswith(("matmul", "attention", "moe"))
+    return case.op.__name__.endswith(("matmul", "linear", "attention", "moe"))

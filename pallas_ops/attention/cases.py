@@ -72,4 +72,5 @@ CASES = (
     _paged("32/1 x 128 f16, 3 queries", (32, 1), 128, F16, queries=3, page_size=128, pages=2),
     _paged("8/1 x 256, window", (8, 1), 256, queries=8, page_size=32, window=70),
     _paged("4/1 x 128, FP8 cache", (4, 1), 128, stored=E4M3, page_size=64, pages=2),
+    _paged("4/1 x 64, FP8 cache, 4 queries", (4, 1), 64, stored=E4M3, queries=4, pages=5),
 )

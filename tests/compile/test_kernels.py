@@ -35,7 +35,11 @@ PREPARED = {
     "add_type_rows": (3, 16),  # Each row's type.
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
-    "nvfp4_matmul 592x100 f16": (4, 1500),  # That, and padding for the weight and the result.
+    "nvfp4_matmul 592x100 f16, gated": (
+        4,
+        1500,
+    ),  # That, and padding for the weight and the result.
+    "linear 1088x136, norm, residual": (1, 2200),  # On many tokens, the norm.
     "ternary_attention": (1, 2400),  # The padded scales of fewer than four key heads.
     "ternary_attention 4/4 x 64, 9 queries": (0, 0),
     "ternary_attention 1/1 x 200 f16, float": (4, 1024),  # Those, and padded planes and queries.
@@ -65,7 +69,7 @@ def assert_one_launch(case, rows, program):
 
 @each_case
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
-    is_default = case.kernel != "triton" and case.op is not po.router_gemm
+    is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
     assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))
 
 

@@ -20,6 +20,7 @@ from tests.support import (
     launches,
     row_count,
     shared,
+    writes_caches,
 )
 
 pytestmark = pytest.mark.compile
@@ -59,7 +60,7 @@ def test_nested_vmap_is_one_launch(case, h100s):
     assert "while" not in instructions(program)
 
 
-@each(FIRST_CASES, has_independent_rows)
+@each(FIRST_CASES, lambda case: has_independent_rows(case) and "qkv" not in case.arguments(1))
 def test_sharded_rows_or_heads_stay_local(case, h100s):
     def spec_of(name, t):
         tokens = None if case.op is po.apply_rope_and_cache else "data"
@@ -142,8 +143,8 @@ def test_sharded_experts_stay_where_they_are(axis_type, h100s):
 
 
 @each_mesh
-def test_a_batch_of_caches_stays_local_under_vmap(axis_type, h100s):
-    case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
+@each(FIRST_CASES, writes_caches)
+def test_a_batch_of_caches_stays_local_under_vmap(case, axis_type, h100s):
     types = {
         name: t if name in shared(case) else t.update(shape=(4, *t.shape))
         for name, t in case.types(8).items()
@@ -191,17 +192,17 @@ def test_grad_keeps_the_kernel_for_the_values(h100s):
     assert instructions(jax.jit(loss).lower(x).compile())["pallas"] == 1
 
 
-def test_a_cache_carried_by_a_loop_is_not_copied(h100s):
-    case = next(case for case in CASES if case.op is po.apply_rope_and_cache)
+@each(FIRST_CASES, writes_caches)
+def test_a_cache_carried_by_a_loop_is_not_copied(case, h100s):
     types = case.types(1, make_single_device_sharding(h100s[0]))
     caches = {
-        name: types.pop(name).update(shape=(4096, 16, 8, 128)) for name in ("k_cache", "v_cache")
+        name: t.update(shape=(4096, *t.shape[1:])) for name, t in types.items() if "_cache" in name
     }
 
     def loop(caches, rest):
         def step(i, caches):
             results = case.function(None)(rest | caches | {"slots": i[None]})
-            return dict(zip(caches, results[2:], strict=True))
+            return dict(zip(caches, results[-2:], strict=True))
 
         return jax.lax.fori_loop(0, 100, step, caches)
 

@@ -17,7 +17,7 @@ def test_prints_the_text_the_rate_and_the_implementations(folder, implementation
     assert output.startswith("a b c d e f\n")
     assert "4 new tokens" in output
     assert "tokens/s" in output
-    [*_, rope_line] = (line for line in output.splitlines() if "apply_rope_and_cache" in line)
+    [*_, rope_line] = (line for line in output.splitlines() if "split_rope_and_cache" in line)
     assert implementation in rope_line.split()
 
 

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
 from pallas_ops.attention.cases import packed, paged
-from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of
+from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of, normal
 from pallas_ops.moe import cases as moe
-from pallas_ops.norm.cases import add, layer, rms
+from pallas_ops.norm.cases import add, add_layer, layer, rms
 from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
-from pallas_ops.rope.cases import cached, rope
+from pallas_ops.rope.cases import cached, joined, rope
 from pallas_ops.rows.cases import gathered, typed
 from pallas_ops.ternary import cases as ternary
 
@@ -41,8 +41,7 @@ def _rope_case(draw, op, arguments, **strategies):
             heads=st.tuples(st.integers(1, 20), st.integers(1, 5)),
             rotary=st.just(2 * half),
             dim=st.sampled_from([2 * half + rest for rest in (0, 2, 32)]),
-            interleaved=st.booleans(),
-            **strategies,
+            **{"interleaved": st.booleans()} | strategies,
         )
     )
 
@@ -55,15 +54,24 @@ def _nvfp4_case(op, arguments):
 
 
 @st.composite
-def _product_case(draw, op, arguments, step, **strategies):
+def _product_case(draw, op, arguments, step, gated_step=1, **strategies):
     """Rows become up to 133 tokens."""
+    gated = draw(st.booleans())
+    width = gated_step * draw(st.integers(1, 150 // gated_step)) if gated else draw(_columns)
     options = {name: draw(strategy) for name, strategy in strategies.items()} | {
         "k": step * draw(st.integers(1, 700 // step)),
-        "n": draw(st.integers(1, 300)),
+        "n": width << gated,
         "dtype": draw(_halves),
+        "gated": gated,
     }
-    more = draw(st.sampled_from([1, 2, 7]))
-    return Case(op, f"{options}, rows x {more}", lambda n: arguments(n * more, **options))
+    more, adds = draw(st.sampled_from([1, 2, 7])), draw(st.booleans())
+
+    def build(rows):
+        residual = normal(rows * more, width, dtype=options["dtype"], std=0.1) if adds else None
+        return arguments(rows * more, **options, residual=residual)
+
+    label = f"{options}, rows x {more}, residual: {adds}"
+    return Case(op, label, build)
 
 
 @st.composite
@@ -98,6 +106,7 @@ def _to_ternary_keys(arguments, rows, queries, keys, key_heads, group, dim, dtyp
 
 
 _halves = st.sampled_from([BF16, F16])
+_columns = st.integers(1, 300)
 _norm_widths = _widths.filter(lambda width: width > 1)
 _fp8 = {"width": st.integers(1, 5).map(lambda n: 128 * n), "transpose_scales": st.booleans()}
 
@@ -117,6 +126,9 @@ CASES = {
     "layer_norm": _case(
         po.layer_norm, layer, width=_norm_widths.filter(lambda width: width > 2), out_dtype=_dtypes
     ),
+    "add_layer_norm": _case(
+        po.add_layer_norm, add_layer, width=_norm_widths.filter(lambda width: width > 2)
+    ),
     "silu_and_mul": _case(po.silu_and_mul, fused, width=_widths),
     "gelu_and_mul": _case(po.gelu_and_mul, apart, width=_widths, approximate=st.booleans()),
     "bias_act": _case(
@@ -131,6 +143,7 @@ CASES = {
         quant.marlin_matmul,
         quant.marlin_product,
         step=4,
+        gated_step=64,
         bits=st.sampled_from([4, 8]),
         group_size=st.sampled_from([32, 64, 128, 512, None]),
         scale_dtype=_dtypes,
@@ -138,6 +151,7 @@ CASES = {
         has_perm=st.booleans(),
     ),
     "nvfp4_matmul": _product_case(quant.nvfp4_matmul, quant.nvfp4_product, step=16),
+    "linear": _product_case(po.linear, quant.linear_product, step=1),
     "gather_rows": _case(po.gather_rows, gathered, width=_widths),
     "add_type_rows": _case(po.add_type_rows, typed, width=_widths),
     "varlen_attention": _attention_case(
@@ -159,6 +173,17 @@ CASES = {
         page_size=st.sampled_from([8, 16, 32, 64, 128]),
         pages=st.integers(1, 9),
         stored=st.sampled_from([None, None, E5M2]),
+        window=st.none() | st.integers(0, 200),
+    ),
+    "one step of paged_attention": _attention_case(
+        po.paged_attention,
+        paged,
+        more=1,
+        dim=st.sampled_from([32, 64, 96, 128]),
+        queries=st.integers(1, 2),
+        page_size=st.integers(1, 70),
+        pages=st.integers(1, 9),
+        stored=st.sampled_from([None, E4M3, E5M2]),
         window=st.none() | st.integers(0, 200),
     ),
     "router_gemm": _drawn_case(
@@ -237,5 +262,8 @@ CASES = {
         cached,
         stored=st.sampled_from([None, E4M3, E5M2]),
         value_dim=st.sampled_from([None, 1, 24]),
+    ),
+    "split_rope_and_cache": _rope_case(
+        po.split_rope_and_cache, joined, norms=st.booleans(), interleaved=st.just(False)
     ),
 }

@@ -58,3 +58,9 @@ def test_layer_norm_as_it_runs_on_large_arrays(width, kernel, monkeypatch):
     assert_agree(
         *(po.layer_norm(*arrays, **options, implementation=name) for name in (kernel, "xla"))
     )
+
+
+def test_layer_norm_sees_a_sum_before_it_is_rounded(implementation):
+    x, residual = jnp.array([1, 3], jnp.bfloat16), jnp.full(2, 1024, jnp.bfloat16)
+    y, total = po.add_layer_norm(x, residual, jnp.ones(2), implementation=implementation)
+    np.testing.assert_array_equal(np.float32([y, total]), [[-1, 1], [1024, 1024]])

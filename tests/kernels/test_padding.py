@@ -35,8 +35,8 @@ def poisoned(case, inputs):
 @each(FIRST_CASES, lambda case: row_count(case, REAL))
 @pytest.mark.parametrize("has_out", [False, True])
 def test_padding_rows(case, has_out, implementation):
-    clean = case.draw(ROWS)
-    want = jax.tree.leaves(case.function("xla")(clean))[:2]
+    clean, new = case.draw(ROWS), slice(-len(case.in_place) or None)
+    want = jax.tree.leaves(case.function("xla")(clean))[new]
     inputs = poisoned(case, clean) | {"num_rows": REAL}
     if has_out:
         padding = inputs["out"] = tuple(np.full(y.shape, 7, y.dtype) for y in want)
@@ -45,7 +45,7 @@ def test_padding_rows(case, has_out, implementation):
     else:
         padding = [np.zeros(y.shape, y.dtype) for y in want]
 
-    got = jax.tree.leaves(jax.jit(case.function(implementation))(inputs))[:2]
+    got = jax.tree.leaves(jax.jit(case.function(implementation))(inputs))[new]
     assert_agree([y[:REAL] for y in got], [y[:REAL] for y in want])
     assert_same_bits([y[REAL:] for y in got], [y[REAL:] for y in padding])
 

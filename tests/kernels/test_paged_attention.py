@@ -7,14 +7,15 @@ from jax.test_util import check_grads
 
 import pallas_ops as po
 from pallas_ops.attention.cases import paged
-from pallas_ops.check.case import BF16, Case
+from pallas_ops.check.case import BF16, E4M3, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.check.compare import error_of_averages
 from tests.support import random
 
 
 @pytest.mark.parametrize("window", [None, 150])
-def test_equals_packed_attention_on_the_same_tokens(window, implementation):
+@pytest.mark.parametrize("queries", [3, 5], ids=["narrow", "wide"])
+def test_equals_packed_attention_on_the_same_tokens(queries, window, implementation):
     """The longer sequence is split between blocks, and all that is not written is NaN."""
     lengths, table = np.array([301, 5]), np.random.default_rng(0).permutation(40).reshape(2, 20)
     table[1, 1:] = -1
@@ -25,7 +26,7 @@ def test_equals_packed_attention_on_the_same_tokens(window, implementation):
     q, k, *caches = po.apply_rope_and_cache(
         q, k, v, position, po.rope_cache(512, 64), empty, empty, slots
     )
-    last = np.cumsum(lengths)[:, None] + np.arange(-3, 0)
+    last = np.cumsum(lengths)[:, None] + np.arange(-queries, 0)
     got = po.paged_attention(
         q[last], *caches, table, lengths, window=window, implementation=implementation
     )
@@ -35,11 +36,12 @@ def test_equals_packed_attention_on_the_same_tokens(window, implementation):
     assert error_of_averages(got, want[last]) <= 1
 
 
-def test_worked_examples(implementation):
+@pytest.mark.parametrize("heads", [1, 5], ids=["narrow", "wide"])
+def test_worked_examples(heads, implementation):
     """No keys, one with a very negative score, and a length and pages out of range."""
     values = np.full((2, 16, 1, 128), np.nan)
     values[0, 0], values[1] = 1, 3
-    q, k = np.full((4, 2, 1, 128), 64, BF16), np.full(values.shape, -64, BF16)
+    q, k = np.full((4, 2, heads, 128), 64, BF16), np.full(values.shape, -64, BF16)
     table, lengths = [[0, 0], [0, 9], [9, 2**31 - 1], [0, 0]], [0, 1, 2**31 - 1, -(2**31)]
     got = po.paged_attention(
         q, k, values.astype(BF16), table, lengths, implementation=implementation
@@ -52,6 +54,8 @@ def test_worked_examples(implementation):
     ("batch", "options"),
     [
         (1, {"pages": 2048}),
+        (16, {"pages": 66}),
+        (40, {"pages": 600, "stored": E4M3}),
         (40, {"pages": 200, "queries": 8}),
         (3, {"pages": 160, "page_size": 128, "window": 4095, "queries": 20}),
     ],

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
+from pallas_ops.check.case import Case, most_of
+from pallas_ops.check.command import kernel_error
+from pallas_ops.rope import cases, kernels
 from tests.support import assert_agree, assert_same_bits, random
 
 NO_ROTATION = np.float32([[1] * 4 + [0] * 4])
@@ -82,3 +85,27 @@ def test_a_cache_that_is_not_donated_keeps_its_contents(implementation):
     keys, _ = write(k, k, (cache, cache), [1], implementation)
     np.testing.assert_array_equal(keys[1], k[0])
     np.testing.assert_array_equal(cache, 0)
+
+
+def test_a_joined_projection_gives_what_its_parts_do(implementation):
+    qkv, norms, table = random(2, 3, 7, 16), random(2, 16, seed=1), random(4, 8, seed=2)
+    slots, cache = np.array([[5, 0, -1], [2, 7, 1]]), random(2, 4, 2, 16, seed=3)
+    others = [0, 3, 1], table, cache, cache, slots
+    got = po.split_rope_and_cache(
+        qkv, *others, q_norm=norms[0], k_norm=norms[1], eps=0.1, implementation=implementation
+    )
+    q, k, v = np.split(qkv, [3, 5], 2)
+    with po.implementation("xla"):
+        q, k = po.rms_norm(q, norms[0], eps=0.1), po.rms_norm(k, norms[1], eps=0.1)
+        q, k, *caches = po.apply_rope_and_cache(q, k, v, *others)
+    assert_agree(got, (q, k, v, *caches))
+
+
+def test_small_tokens_as_they_run_in_large_arrays(kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "is_small", lambda x: False)
+    case = Case(
+        po.split_rope_and_cache,
+        "",
+        lambda n: cases.joined(n, (7, 3), 64, rotary=32, num_rows=most_of(n)),
+    )
+    assert kernel_error(case, kernel, 5) <= 1

@@ -9,7 +9,7 @@ from tests.kernels import shapes
 
 @pytest.mark.parametrize("op", shapes.CASES)
 def test_any_shape_matches_the_reference(op, kernel):
-    on_gpu, on_cpu = (8, 1) if op.endswith(("matmul", "attention", "moe")) else (20, 2)
+    on_gpu, on_cpu = (8, 1) if op.endswith(("matmul", "linear", "attention", "moe")) else (20, 2)
 
     @settings(max_examples=on_gpu if kernel == "pallas" else on_cpu, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)

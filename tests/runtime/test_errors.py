@@ -144,6 +144,14 @@ BAD_VALUES = {
     "apply_rope_and_cache: k_cache must have shape": lambda: cached(k_cache=Q[..., :4]),
     "apply_rope_and_cache: v_cache must have shape": lambda: cached(v_cache=Q[:2]),
     "apply_rope_and_cache: slots must have shape": lambda: cached(slots=0),
+    "split_rope_and_cache: qkv must have query heads": lambda: po.split_rope_and_cache(
+        Q, AT, TABLE, Q, Q, AT
+    ),
+    "add_layer_norm: residual must have shape": lambda: po.add_layer_norm(X, X[:1], W),
+    r"linear: weight must have shape \[N, 256\]": lambda: po.linear(X, X.T),
+    "linear: weight must have an even N to be gated": lambda: po.linear(X, X[:3], gated=True),
+    r"linear: norm must have shape \(256,\)": lambda: po.linear(X, X, norm=W[1:]),
+    r"linear: residual must have shape \(4, 2\)": lambda: po.linear(X, X, gated=True, residual=X),
     "rope_cache: rotary_dim must be even": lambda: po.rope_cache(8, 7),
     "rope_cache: max_positions must be positive": lambda: po.rope_cache(0, 8),
     "rope_cache: max_positions must be at most": lambda: po.rope_cache(2**40, 8),
@@ -188,6 +196,7 @@ BAD_TYPES = {
     "topk_softmax: k must be a static integer": lambda: jax.jit(po.topk_softmax)(X, 2),
     "fused_moe: gate_up must be bfloat16, got float32": lambda: layer(x=X.astype("bfloat16")),
     "rms_norm: x must be bfloat16 or float16 or float32, got int32": lambda: po.rms_norm(AT, W[:4]),
+    "linear: weight must be float32, got float16": lambda: po.linear(X, X.astype("float16")),
     "rms_norm: weight must be an array, got NoneType": lambda: po.rms_norm(X, None),
     "rms_norm: eps must be a static number": lambda: jax.jit(po.rms_norm)(X, W, eps=1e-6),
     "rms_norm: num_rows must hold integers": lambda: po.rms_norm(X, W, num_rows=2.0),

@@ -26,6 +26,7 @@ from tests.support import (
     random,
     row_count,
     shared,
+    writes_caches,
 )
 
 _STANDS_IN = jax.make_user_context(None)  # Keeps these programs apart in the caches of `jit`.
@@ -90,10 +91,10 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
 
     placed = {name: put(x, mesh, *spec(name, x)) for name, x in inputs.items()}
     program = jax.jit(case.function(None)).lower(placed).compile()
-    is_summed = split == "width" and case.op.__name__.endswith("matmul")
+    is_summed = split == "width" and case.op.__name__.endswith(("matmul", "linear"))
     agree = assert_close_in_bf16 if is_summed else assert_agree
     agree(program(placed), case.function("xla")(inputs))
-    if split == "rows" and case.op is not po.apply_rope_and_cache:
+    if split == "rows" and not writes_caches(case):
         assert not collectives(program)
         assert shard_shapes is None or shard_shapes[-1][0] == 8
 
@@ -195,7 +196,17 @@ def _nvfp4():
     return po.nvfp4_matmul, po.quantize_nvfp4(random(256, 256)), specs
 
 
-WEIGHTS = {"groups": _marlin, "one group": partial(_marlin, group_size=None), "nvfp4": _nvfp4}
+def _floats():
+    weight = random(256, 256, dtype=jnp.bfloat16)
+    return po.linear, weight, lambda rows=None, columns=None: P(columns, rows)
+
+
+WEIGHTS = {
+    "groups": _marlin,
+    "one group": partial(_marlin, group_size=None),
+    "nvfp4": _nvfp4,
+    "floats": _floats,
+}
 
 
 def place(weight, mesh, specs):
@@ -219,6 +230,19 @@ def test_tensor_parallel_matmul(kind, axis, traffic, mesh, shard_shapes):
     assert_close_in_bf16(program(*placed), matmul(x, weight, implementation="xla"))
     assert collectives(program) == traffic
     assert shard_shapes[-1] == (2, 128 if width else 256)
+
+
+@pytest.mark.parametrize("kind", ["groups", "nvfp4", "floats"])
+@pytest.mark.parametrize(("mesh", "shard_shapes"), [(AxisType.Auto, True)], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    ("axis", "gated"), [("rows", False), ("columns", False), ("columns", True)]
+)
+def test_a_split_weight_with_a_residual_or_a_gate(kind, axis, gated, mesh, shard_shapes):
+    (matmul, weight, specs), x = WEIGHTS[kind](), random(4, 256, dtype=jnp.bfloat16)
+    matmul = partial(matmul, gated=gated, residual=x[:, : 256 >> gated])
+    placed = put(x, mesh, "data"), place(weight, mesh, specs(**{axis: "model"}))
+    assert_agree(jax.jit(matmul)(*placed), matmul(x, weight, implementation="xla"))
+    assert shard_shapes[-1] == (2, 256)
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)

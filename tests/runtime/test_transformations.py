@@ -85,11 +85,17 @@ def _rope_and_cache(q, v, table):
     return po.apply_rope_and_cache(q, 2 * q, v, [0, 2, 2], table, *caches, [3, -1, 0])
 
 
+def _split_rope_and_cache(qkv, table, norm):
+    caches = jnp.zeros((4, 1, 8)), jnp.ones((4, 1, 8))
+    return po.split_rope_and_cache(qkv, [0, 2, 2], table, *caches, [3, -1, 0], k_norm=norm)
+
+
 FLOAT_OPS = {
     "rms_norm": (po.rms_norm, [(3, 8), (8,)]),
     "add_rms_norm": (po.add_rms_norm, [(3, 8), (3, 8), (8,)]),
     "dual_rms_norm": (po.dual_rms_norm, [(3, 8), (8,), (3, 4), (4,)]),
     "layer_norm": (po.layer_norm, [(3, 8), (8,), (8,)]),
+    "add_layer_norm": (po.add_layer_norm, [(3, 8), (3, 8), (8,), (8,)]),
     "silu_and_mul": (po.silu_and_mul, [(3, 8)]),
     "gelu_and_mul": (po.gelu_and_mul, [(3, 8), (3, 8)]),
     "bias_act": (
@@ -114,6 +120,7 @@ FLOAT_OPS = {
     ),
     "shared_expert_gate": (po.shared_expert_gate, [(3, 8), (3, 8), (8,)]),
     "apply_rope_and_cache": (_rope_and_cache, [(3, 2, 8), (3, 2, 8), (3, 8)]),
+    "split_rope_and_cache": (_split_rope_and_cache, [(3, 4, 8), (3, 8), (8,)]),
 }
 
 
@@ -124,6 +131,15 @@ def test_derivatives_match_finite_differences(name, where):
     arguments = [jnp.asarray(random(*shape, seed=i)) for i, shape in enumerate(shapes)]
     with po.implementation(where):
         check_grads(function, arguments, order=1, eps=4e-3, atol=2e-3, rtol=2e-3)
+
+
+def test_the_derivatives_of_a_fused_linear():
+    def fused(x, weight, norm, residual):
+        return po.linear(x, weight / 3, norm=norm, gated=True, residual=residual)
+
+    shapes = (3, 8), (4, 8), (8,), (3, 2)
+    arguments = [jnp.asarray(random(*shape, seed=i)) for i, shape in enumerate(shapes)]
+    check_grads(fused, arguments, order=1, eps=4e-3, atol=2e-3, rtol=2e-3)
 
 
 def test_second_derivatives():

@@ -54,7 +54,8 @@ def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> Workload:
 
 def _linear(tokens: int, k: int, n: int, *, gated: bool = False, adds: bool = False) -> Workload:
     """As in a layer of Llama, where a matmul that adds no residual has a norm."""
-    more = {"gated": gated, "residual": normal(tokens, n) if adds else None, "has_norm": not adds}
+    residual = normal(tokens, n) if adds else None
+    more: Inputs = {"gated": gated, "residual": residual, "has_norm": not adds}
     label = f"{tokens} x {k} x {n}, {'residual' if adds else 'norm'}{', gated' * gated}"
     return Workload(Case(po.linear, label, partial(cases.linear_product, k=k, n=n, **more)), tokens)
 

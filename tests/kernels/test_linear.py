@@ -37,11 +37,10 @@ def test_a_norm_a_gate_and_a_residual(tokens, implementation):
     assert_close(po.linear(**arrays, implementation=implementation), exactly(**arrays))
 
 
-def test_a_tiny_gain_in_f16(implementation):
-    x, weight = random(2, 64, dtype=F16), random(8, 64, dtype=F16) / F16(128)
-    norm = np.full(64, 1e-3, F16)
+def test_a_gain_that_would_overflow_f16(implementation):
+    x, weight, norm = np.full((2, 64), 60000, F16), random(8, 64, dtype=F16), np.full(64, 4, F16)
     got = po.linear(x, weight, norm=norm, implementation=implementation)
-    np.testing.assert_allclose(got, exactly(x, weight, norm), rtol=1e-3, atol=6e-8)
+    np.testing.assert_allclose(got, exactly(x, weight, norm), rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,8 @@ def test_a_nan_stays_in_its_token(kernel):
     ("tokens", "shape", "dtype", "name"),
     [
         (16, (4096, 4096), BF16, "pallas"),
-        (4096, (4096, 4096), BF16, "xla"),
+        (128, (4096, 4096), BF16, "xla"),
+        (4096, (4096, 4096), BF16, "pallas"),
         (16, (576, 576), BF16, "xla"),
         (16, (4096, 4100), BF16, "xla"),
         (16, (4096, 4096), jnp.float32, "xla"),
@@ -87,7 +87,7 @@ def test_the_default_leaves_the_rest_to_xla_without_a_warning(tokens, shape, dty
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 29])
+@pytest.mark.parametrize("tokens", [1, 16, 29, 300])
 @pytest.mark.parametrize(
     ("k", "n", "options"),
     [

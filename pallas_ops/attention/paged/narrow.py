@@ -46,8 +46,10 @@ class Split(NamedTuple):
         keys = 32 if 32 * problem.key_bytes <= _STEP_BYTES else 16
         steps = pl.cdiv(problem.most_seen, WARPS * keys)
         heads, multiprocessors = problem.sequences * problem.key_heads, gpu.multiprocessors()
+        # Narrow keys take more arithmetic for their bytes, and so more warps.
+        is_crowded = heads > multiprocessors * keys // 16
         is_tiny = heads * steps <= 2 * multiprocessors
-        warpgroups = min(1 if heads > multiprocessors else 2 if is_tiny else _RESIDENT, steps)
+        warpgroups = min(1 if is_crowded else 2 if is_tiny else _RESIDENT, steps)
         to_fill = min(
             _RESIDENT // warpgroups * multiprocessors // heads, pl.cdiv(steps, warpgroups)
         )
@@ -66,8 +68,8 @@ def attend(problem: Problem, inputs: Any, result_types: Any) -> list[Array]:
         (q, caches, table, lengths), warpgroup = inputs, lax.axis_index("warpgroup")
         index, key_head = split_index(block, problem.key_heads)
         sequence, part = split_index(index, split.parts)
-        keys = problem.keys_seen(lengths[sequence])
-        warp = _Warp(problem, split, *caches, table.at[sequence], sequence, key_head, *keys)
+        (k, v), (first, stop) = caches, problem.keys_seen(lengths[sequence])
+        warp = _Warp(problem, split, k, v, table.at[sequence], sequence, key_head, first, stop)
         warp.hand_over(warp.run(q, part * split.warpgroups + warpgroup), merging.at[warpgroup])
         plgpu.barrier_arrive(are_done)
         plgpu.barrier_wait(are_done)
@@ -93,7 +95,8 @@ def attend(problem: Problem, inputs: Any, result_types: Any) -> list[Array]:
     )
 
 
-class _Channels(NamedTuple):
+@dataclass(frozen=True)
+class _Channels:
     """A head of a cache, dealt to `lanes` lanes in runs of up to 16 bytes."""
 
     count: int

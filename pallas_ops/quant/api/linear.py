@@ -32,7 +32,7 @@ def linear(
     residual: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`x @ weight.T`, summed in f32. Its kernel is for decoding, and XLA takes larger batches.
+    """`x @ weight.T`, summed in f32.
 
     Args:
       x: `[..., K]`.

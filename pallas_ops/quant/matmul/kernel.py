@@ -227,6 +227,10 @@ class _Block:
 
         def run_stage(sums: Sequence[Any], step: Array, squares: Any) -> Any:
             slot, start = ring.wait(step), self._first_row(step)
+            if squares is not None:
+                squares = norm.apply_gain(
+                    x_stages.at[slot], weight_stages[1].at[slot, 0, 0], squares
+                )
             for (matrix, strip), strip_sums in zip(strips, sums, strict=True):
                 stage = [stages.at[slot, matrix] for stages in weight_stages]
                 operands = self._operands(worker, stage, start, depth * tiling.rows, strip)
@@ -234,8 +238,6 @@ class _Block:
                     x = x_stages.at[slot, depth * (tiling.rows // STRIP) + chunk]
                     plgpu.wgmma(strip_sums, operand, x.transpose((1, 0)))
                     plgpu.wgmma_wait(1)  # The next chunk is unpacked while this one is multiplied.
-            if squares is not None:
-                squares = norm.with_squares(squares, x_stages.at[slot])
             plgpu.wgmma_wait(0)
             ring.release(step)
             return squares
@@ -295,20 +297,17 @@ class _Block:
     def _operands(
         self, worker: Array, stage: Sequence[Any], start: Array, row: Array, strip: Array
     ) -> Iterator[Any]:
-        def from_registers(operand: Array) -> Any:
-            if not gpu.is_simulated.value:
-                return operand
-            self.shared.operand[worker] = operand  # The interpreter of JAX 0.11 needs it in memory.
-            return self.shared.operand.at[worker]
-
-        if self.weight.fragments:
-            fragments = self.weight.fragments(self.tiling, stage, start, row, strip)
-            for chunk in itertools.batched(fragments, STRIP // 16):
-                yield from_registers(registers.as_operand(chunk, self.shared.y.dtype))
+        if self.weight.fragments is None:
+            for first in range(0, self.tiling.rows, STRIP):
+                yield stage[0].at[pl.ds(strip * STRIP, STRIP), pl.ds(row + first, STRIP)]
             return
-        for rows in (pl.ds(row + first, STRIP) for first in range(0, self.tiling.rows, STRIP)):
-            tile = stage[0].at[pl.ds(strip * STRIP, STRIP), rows]
-            yield from_registers(norm.with_gain(tile, stage[1].at[0, rows])) if stage[1:] else tile
+        fragments = self.weight.fragments(self.tiling, stage, start, row, strip)
+        for chunk in itertools.batched(fragments, STRIP // 16):
+            operand = registers.as_operand(chunk, self.shared.y.dtype)
+            if gpu.is_simulated.value:  # The interpreter of JAX 0.11 needs it in memory.
+                self.shared.operand[worker] = operand
+                operand = self.shared.operand.at[worker]
+            yield operand
 
     def _send(self, value: Array, ref: Any) -> None:
         """Stores `value` in the first block of the cluster, and says so there."""

@@ -38,7 +38,9 @@ def nvfp4_matmul(
     reordered = runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(tokens), -1)
     weight = _NVFP4([_words(packed), _words(scales)], x.dtype)
     bits, matrices = 4 + 8 / BLOCK, 1 + gated
-    problem = Problem(*reordered.shape, len(packed) // matrices, bits, _RUN, matrices)
+    problem = Problem(
+        len(tokens), reordered.shape[1], len(packed) // matrices, bits, _RUN, matrices
+    )
     y = matmul("nvfp4_matmul", reordered, weight, problem, residual, divisor=global_scale)
     return y.reshape(*x.shape[:-1], -1)
 

@@ -44,3 +44,9 @@ def test_every_op_is_benchmarked():
     suites = [suite for name, suite in SUITES.items() if name != "models"]
     timed = {workload.case.op for suite in suites for workload in suite.workloads}
     assert timed == {case.op for case in CASES}
+
+
+def test_the_porting_page_names_our_ops():
+    names = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "porting.md").read_text(), re.MULTILINE)
+    assert names
+    assert set(names) <= set(po.__all__)

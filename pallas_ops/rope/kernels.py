@@ -186,7 +186,8 @@ def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens, results: int) 
         for tile, starts in _shares(group, half if i < 2 else group.x.shape[2])
     ]
     token_bytes = sum(math.prod(g.shape[1:]) * g.x.dtype.itemsize for g in groups)
-    takes_all = token_bytes <= _SMALL_TOKEN and not is_small(groups[0].x)
+    has_norm = any(g.gain is not None for g in groups)  # Jobs cannot share a load of its gain.
+    takes_all = token_bytes <= _SMALL_TOKEN and not is_small(groups[0].x) and not has_norm
     blocks_per_token = 1 if takes_all else sum(len(starts) for *_, starts in shares)
 
     def body(index: Array, inputs: Any, refs: Any) -> None:

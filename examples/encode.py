@@ -19,7 +19,6 @@ import pallas_ops as po
 from examples import hub, modernbert
 from examples.modernbert import Model
 
-DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 MODEL, MASK = "answerdotai/ModernBERT-base", "[MASK]"
 DEMO = f"The capital of France is {MASK}."
 
@@ -100,7 +99,7 @@ def run(options: argparse.Namespace) -> None:
     lines = options.texts and read_lines(options.texts)
     dtype = options.dtype or ("f32" if jax.default_backend() == "cpu" else "bf16")
     folder = modernbert.locate(options.model)
-    model, tokenizer = modernbert.load(folder, DTYPES[dtype]), hub.load_tokenizer(folder)
+    model, tokenizer = modernbert.load(folder, hub.DTYPES[dtype]), hub.load_tokenizer(folder)
     # By default a GPU multiplies f32 matrices in TF32.
     with jax.default_matmul_precision("highest" if dtype == "f32" else "default"):
         if not lines:
@@ -120,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--out", type=Path, help="a .npy file for the mean hidden state of each line")
     add("--model", default=MODEL, help=f"Hugging Face name, or folder (default: {MODEL})")
     add("--bucket", type=int, default=8192, help="tokens in a batch (default: 8192)")
-    add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, else f32")
+    add("--dtype", choices=hub.DTYPES, help="default: bf16 on a GPU, else f32")
     options = parser.parse_args(arguments)
     if (options.texts is None) != (options.out is None):
         parser.error("a file of texts and --out go together")

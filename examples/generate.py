@@ -16,7 +16,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs 
 import pallas_ops as po
 from examples import checkpoint, decoding, hub, llama, matrices, speculation
 
-DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
 
@@ -27,7 +26,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt", action="append", help="the user's message; give several for a batch")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-new-tokens", type=int, default=64, help="stop after this many (default: 64)")
-    add("--dtype", choices=DTYPES, help="default: bf16 for kernels, else f32")
+    add("--dtype", choices=hub.DTYPES, help="default: bf16 for kernels, else f32")
     add("--quantize", choices=matrices.FORMATS, help="round the layers' weights while loading")
     add(
         "--implementation",
@@ -77,7 +76,7 @@ def load_draft(name: str, dtype: str, tokenizer: Tokenizer) -> llama.Model:
     folder = checkpoint.locate(name)
     if hub.load_tokenizer(folder).get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"the draft model {name} has another vocabulary than the model")
-    return checkpoint.load_model(folder, DTYPES[dtype])
+    return checkpoint.load_model(folder, hub.DTYPES[dtype])
 
 
 def timed(function: Any, *arguments: Any, **static: Any) -> tuple[Any, float, Any]:
@@ -96,7 +95,7 @@ def generate(options: argparse.Namespace) -> None:
     dtype = options.dtype or ("bf16" if has_kernels else "f32")
     folder = checkpoint.locate(options.model, options.quantize)
     model, tokenizer = (
-        checkpoint.load_model(folder, DTYPES[dtype], options.quantize),
+        checkpoint.load_model(folder, hub.DTYPES[dtype], options.quantize),
         hub.load_tokenizer(folder),
     )
     draft = None if options.draft is None else load_draft(options.draft, dtype, tokenizer)

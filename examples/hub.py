@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from jax import Array
@@ -12,6 +13,9 @@ from jax.typing import DTypeLike
 from safetensors import SafetensorError
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
+
+DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
+"""What the scripts offer to load weights as."""
 
 _WEIGHTS = "*model*.safetensors"  # AutoGPTQ writes gptq_model-4bit-128g.safetensors.
 

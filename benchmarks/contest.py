@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import page, timing
 from benchmarks.page import Results
@@ -63,9 +64,8 @@ def _checked_calls(workload: Workload) -> Calls:
     want = jax.tree.map(jnp.copy, calls[REFERENCE]())  # Its next call may donate some.
     for name, call in calls.items():
         got = call.as_ours(call()) if isinstance(call, Rival) else call()
-        for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=False):
-            if not (error := float(_distance(jnp.from_dlpack(pair[0]), pair[1]))) < 0.01:
-                raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
+        if not (error := distance(got, want)) < 0.01:
+            raise RuntimeError(f"{name} is off by {error:.1%} on {case}")
     return calls
 
 
@@ -86,6 +86,12 @@ def fastest_forms(times: Mapping[str, float]) -> dict[str, float]:
         rival = name.partition(",")[0]
         least[rival] = round(min(us, least.get(rival, us)), 2)
     return least
+
+
+def distance(got: Any, want: Any) -> float:
+    """The largest, by relative norm, over the results that `got` has. It may be PyTorch's."""
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=False)
+    return float(np.max([_distance(jnp.from_dlpack(a), b) for a, b in pairs]))
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from benchmarks import attention, contest, matmul, moe, page, rows, ternary
+from benchmarks import attention, contest, fused, matmul, moe, page, paged, rows, ternary
 from benchmarks.formats import report as formats_report
 from benchmarks.formats import run as formats
 from benchmarks.formats import workloads as formats_workloads
@@ -39,6 +39,8 @@ SUITES = {
     "attention": Suite(
         attention.WORKLOADS, partial(contest.run, peers=attention.PEERS), contest.tables
     ),
+    "paged": Suite(paged.WORKLOADS, contest.run, contest.tables),
+    "fused": Suite(fused.WORKLOADS, contest.run, contest.tables),
     "moe": Suite(moe.WORKLOADS, partial(contest.run, peers=moe.PEERS), contest.tables),
     "ternary": Suite(ternary.WORKLOADS, contest.run, contest.tables),
     "models": Suite(

@@ -1,4 +1,4 @@
-"""Attention, beside cuDNN on padded or unpaged arrays."""
+"""Packed attention, beside cuDNN on padded arrays."""
 
 import importlib.util
 from functools import partial
@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_ops as po
-from benchmarks.contest import COPY, Calls, Rival, Workload
+from benchmarks.contest import Calls, Rival, Workload
 from pallas_ops.attention import cases
-from pallas_ops.check.case import E4M3, F32, Case, Inputs, Random, distinct, normal
+from pallas_ops.check.case import F32, Case, Inputs, Random
 
 PEERS = ("tokamax",)
 CUDNN, TOKAMAX, TRITON = "cuDNN", "tokamax", "our Triton"
 CUDNN_WITH_LENGTHS = "cuDNN given lengths"
 
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
-_cudnn = jax.jit(
+cudnn = jax.jit(
     partial(jax.nn.dot_product_attention, implementation="cudnn"),
     static_argnames="is_causal",
 )
 
 
-def _fixed(values: Any) -> Random:
+def fixed(values: Any) -> Random:
     return Random(np.shape(values), jnp.int32, lambda rng, size: np.asarray(values))
 
 
@@ -39,7 +39,7 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **option
         """cuDNN has no window that looks ahead, so it takes that as a mask."""
         at, counts = jnp.arange(max(lengths)), jnp.array(lengths, jnp.int32)
         rows = jnp.minimum(offsets[:-1, None] + at, offsets[-1] - 1)
-        call = partial(_cudnn, *(inputs[name][rows] for name in "qkv"), is_causal=causal)
+        call = partial(cudnn, *(inputs[name][rows] for name in "qkv"), is_causal=causal)
         mask = None if window is None else (jnp.abs(at - at[:, None]) <= window)[None, None]
         if skips_padding:
             call = partial(call, query_seq_lengths=counts, key_value_seq_lengths=counts)
@@ -63,38 +63,10 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **option
         return calls
 
     def arguments(rows: int) -> Inputs:
-        return cases.packed(rows, *sizes, **options) | {"cu_seqlens": _fixed(offsets)}
+        return cases.packed(rows, *sizes, **options) | {"cu_seqlens": fixed(offsets)}
 
     case = Case(po.varlen_attention, label, arguments)
     return Workload(case, int(offsets[-1]), rivals, targets or {})
-
-
-def _paged(
-    label: str, batch: int, context: int, targets: Any, queries: int = 1, **how: Any
-) -> Workload:
-    pages = batch * context // 16
-    cache = normal(pages, 16, 8, 128, **how)
-
-    def arguments(rows: int) -> Inputs:
-        return {
-            "q": normal(batch, queries, 32, 128),
-            "k_cache": cache,
-            "v_cache": cache,
-            "page_table": distinct(batch, context // 16, high=pages),
-            "lengths": _fixed([context] * batch),
-        }
-
-    def rivals(inputs: Inputs) -> Calls:
-        if queries > 1 or how:  # JAX aligns a causal mask at the first key.
-            return {}
-        k, v = (
-            inputs[name][inputs["page_table"]].reshape(batch, context, 8, 128)
-            for name in ("k_cache", "v_cache")
-        )
-        return {CUDNN: partial(_cudnn, inputs["q"], k, v)}
-
-    size = 2 * np.prod(cache.shape) * jnp.dtype(cache.dtype).itemsize
-    return Workload(Case(po.paged_attention, label, arguments), batch, rivals, targets, int(size))
 
 
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
@@ -113,9 +85,4 @@ WORKLOADS = (
     _packed("mixed, rope", _MIXED, *_ENCODER, rotary=64),
     _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1}),
     _packed("causal 8 x 512", [512] * 8, *_DECODER, causal=True),
-    _paged("32 x 4096", 32, 4096, {CUDNN: 0.97}),
-    _paged("32 x 4096, 8 queries", 32, 4096, {}, queries=8),
-    _paged("32 x 4096, FP8", 32, 4096, {}, dtype=E4M3),
-    _paged("1 x 32768", 1, 32768, {COPY: 0.75}),
-    _paged("1 x 1024", 1, 1024, {}),
 )

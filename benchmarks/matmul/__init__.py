@@ -1,4 +1,4 @@
-"""Matmuls, beside XLA's product in bf16."""
+"""Quantised matmuls, beside the same product in bf16."""
 
 import importlib.util
 from functools import partial
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import pallas_ops as po
 from benchmarks.contest import Calls, Workload
-from pallas_ops.check.case import F16, Case, Inputs, normal
+from pallas_ops.check.case import F16, Case, Inputs
 from pallas_ops.quant import cases
 
 PEERS = ("torch", "humming")
@@ -52,14 +52,6 @@ def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> Workload:
     return Workload(case, tokens, rivals, targets)
 
 
-def _linear(tokens: int, k: int, n: int, *, gated: bool = False, adds: bool = False) -> Workload:
-    """As in a layer of Llama, where a matmul that adds no residual has a norm."""
-    residual = normal(tokens, n) if adds else None
-    more: Inputs = {"gated": gated, "residual": residual, "has_norm": not adds}
-    label = f"{tokens} x {k} x {n}, {'residual' if adds else 'norm'}{', gated' * gated}"
-    return Workload(Case(po.linear, label, partial(cases.linear_product, k=k, n=n, **more)), tokens)
-
-
 WORKLOADS = (
     _marlin(1, _LARGE, "", {BF16: 2.9, HUMMING: 1}),
     _marlin(16, _LARGE, "", {BF16: 2.6, HUMMING: 1}),
@@ -75,7 +67,4 @@ WORKLOADS = (
     _nvfp4(16, _LARGE, {BF16: 2.2}),
     _nvfp4(4096, _LARGE, {}),
     _nvfp4(1, _SQUARE, {}),
-    _linear(1, 4096, 6144),
-    _linear(16, 4096, 28672, gated=True),
-    _linear(16, 14336, 4096, adds=True),
 )

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks import page
+from benchmarks.contest import OURS
 from benchmarks.page import Results
 
 PLOT = page.PAGE.with_name("bandwidth.svg")
 
-_OURS = "pallas-ops"
-_CONTENDERS = (_OURS, "XLA", "torch.compile", "Liger")
+_CONTENDERS = (OURS, "XLA", "torch.compile", "Liger")
 _LEVEL = 1.02  # Within 2% of a peer counts as level with it.
 
 
@@ -75,7 +75,7 @@ def _misses(results: Results) -> Iterable[str]:
         if share < target:
             yield f"{record['case']}: {share:.1%} of the copy ceiling, against {target:.0%}."
         for name, us in record["us"].items():
-            if (ratio := record["us"][_OURS] / us) > _LEVEL:
+            if (ratio := record["us"][OURS] / us) > _LEVEL:
                 yield f"{record['case']}: {ratio - 1:.1%} slower than {name}, against 2%."
     for record in results["small"]:
         where, target = f"{record['case']}, {record['rows']} row(s)", record["target_speedup"]
@@ -97,7 +97,7 @@ def plot(results: Results) -> None:
             ]
             if points:
                 style: dict[str, Any] = (
-                    {"s": 55, "zorder": 3} if name == _OURS else {"s": 25, "alpha": 0.8}
+                    {"s": 55, "zorder": 3} if name == OURS else {"s": 25, "alpha": 0.8}
                 )
                 axes.scatter(
                     [x for x, _ in points],

@@ -5,11 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 import pallas_ops as po
-from benchmarks import page, timing
+from benchmarks import contest, page, timing
 from benchmarks.rowwise.workloads import LARGE_ROWS, SMALL_ROWS, Workload
 
 _OURS = {"pallas-ops": None, "XLA": "xla"}
@@ -76,7 +73,7 @@ def _large(workload: Workload) -> dict[str, Any]:
 
     want = contenders["XLA"][-1]()  # Not the first, whose next call donates the caches.
     for name, calls in contenders.items():
-        if not (distance := _distance(calls[0](), want)) < _PEER_TOLERANCE:
+        if not (distance := contest.distance(calls[0](), want)) < _PEER_TOLERANCE:
             raise RuntimeError(f"{name} is {distance:.1%} away from the reference on {case}")
     times = {name: timing.kernel_time(calls) for name, calls in contenders.items()}
     record = {
@@ -89,15 +86,3 @@ def _large(workload: Workload) -> dict[str, Any]:
     }
     print(record, flush=True)
     return record
-
-
-def _distance(got: Any, want: Any) -> float:
-    """The largest relative distance between results, which may be JAX's or PyTorch's."""
-    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
-    return max(float(_relative_distance(jnp.from_dlpack(a), b)) for a, b in pairs)
-
-
-@jax.jit
-def _relative_distance(got: jax.Array, want: jax.Array) -> jax.Array:
-    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
-    return jnp.sqrt(jnp.square(got - want).sum() / jnp.square(want).sum())

@@ -182,7 +182,10 @@ def read_run(ref: Any, index: Index, count: int) -> list[Register]:
 
 
 def read_words(ref: Any, index: Index, offsets: Sequence[int], count: int) -> list[Register]:
-    """The bits of `count` elements, up to 16 bytes, from each of `offsets` past `index` on."""
+    """The bits of `count` elements, a power of two, from each of `offsets` past `index` on.
+
+    They are in global memory and not wanted again later, so the caches give them up first.
+    """
     *leading, last = index = list(map(each, index))
     size = count * ref.dtype.itemsize // 4
     if gpu.is_simulated.value:
@@ -197,10 +200,10 @@ def read_words(ref: Any, index: Index, offsets: Sequence[int], count: int) -> li
     )
     def gather(_: Any, memref: Any, index: Any) -> list[Any]:
         first, element = address(memref, index), _bits_of(memref)
-        words = ir.VectorType.get((size,), ir.IntegerType.get_signless(32))
-        pointers = (mgpu.utils.getelementptr(first, [offset], element) for offset in offsets)
-        runs = [llvm.load(words, pointer, alignment=4 * size) for pointer in pointers]
-        return [as_register(vector.extract(run, [], [i])) for run in runs for i in range(size)]
+        starts = (at + i for at in offsets for i in range(0, count, 16 // ref.dtype.itemsize))
+        pointers = (mgpu.utils.getelementptr(first, [start], element) for start in starts)
+        runs = (_load_once(pointer, min(size, 4)) for pointer in pointers)
+        return [as_register(word) for run in runs for word in run]
 
     return gather(ref, index)
 
@@ -234,6 +237,16 @@ def address(memref: Any, index: Sequence[Any]) -> Any:
         offset = arith.muli(arith.extui(i64, value_of(register)), mgpu.c(stride, i64))
         pointer = mgpu.utils.getelementptr(pointer, [offset], _bits_of(memref))
     return pointer
+
+
+def _load_once(pointer: Any, count: int) -> list[Any]:
+    i32, names = ir.IntegerType.get_signless(32), ", ".join(f"${i}" for i in range(count))
+    if count == 1:
+        return [llvm.inline_asm(i32, [pointer], "ld.global.cs.b32 $0, [$1];", "=r,l")]
+    ptx = f"ld.global.cs.v{count}.b32 {{{names}}}, [${count}];"
+    types = llvm.StructType.get_literal([i32] * count)
+    words = llvm.inline_asm(types, [pointer], ptx, "=r," * count + "l")
+    return [llvm.extractvalue(i32, words, [i]) for i in range(count)]
 
 
 def _bits_of(memref: Any) -> Any:

@@ -1,6 +1,7 @@
 """Everything that differs between the supported versions of JAX, is private to it, or is a bug."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,11 @@ from jax._src import core, dispatch, xla_bridge
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import llvm, nvvm
 
 INTERPRETER_THREADS = 10
+_EVICT_FIRST = 0x12F0 << 48  # What PTX's `createpolicy` gives for it on Hopper.
 
 
 def _reserve_threads() -> int:
@@ -80,3 +84,27 @@ def is_exporting(lowering_context: Any) -> bool:
 def needs_devices_to_lower(primitive: Primitive) -> None:
     """Lets the lowering rule of `primitive` use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def evict_last_copy_first() -> None:
+    """Has L2 give up first what the `copy_gmem_to_smem` just before this reads.
+
+    Mosaic GPU takes no cache hint for a copy, so this adds one to what it has emitted: an NVVM
+    operation in JAX 0.11, and inline PTX from 0.12 on.
+    """
+
+    @plgpu.inline_mgpu()
+    def add_hint(_: Any) -> None:
+        *_, copy = ir.InsertionPoint.current.block
+        if isinstance(copy, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp):
+            with ir.InsertionPoint(copy):
+                policy = mgpu.c(_EVICT_FIRST, ir.IntegerType.get_signless(64))
+                places = copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar
+                type(copy)(*places, [], l2CacheHint=policy, predicate=copy.predicate)
+            copy.erase()
+        elif isinstance(copy, llvm.InlineAsmOp):
+            hinted = rf"\1.L2::cache_hint \2, {_EVICT_FIRST:#x};"
+            ptx = re.sub(r"(cp\.async\.bulk\.tensor\S+) (.*);", hinted, copy.asm_string.value)
+            copy.asm_string = ir.StringAttr.get(ptx)
+
+    add_hint()

@@ -24,8 +24,8 @@ from pallas_ops.mosaic.launch import WITH_GIVEN_LAYOUTS, split_index
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.quant.matmul import norm
 from pallas_ops.quant.matmul import tiling as tilings
-from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
-from pallas_ops.runtime import gpu
+from pallas_ops.quant.matmul.tiling import FEW_TOKENS, STRIP, Problem, Tiling
+from pallas_ops.runtime import compat, gpu
 
 _BAND = 8  # Tiles of tokens that go through the columns together, so that they stay in L2.
 _ALIGNMENT = 8  # Of a row of halves that the copy engine reads or writes.
@@ -198,9 +198,13 @@ class _Block:
             )
 
     def fetch(self, x_ref: Any, weight_refs: Sequence[Any], residual_ref: Any) -> None:
-        """The copies fill what lies outside an array with zeros, which is all the padding."""
+        """The copies fill what lies outside an array with zeros, which is all the padding.
+
+        A weight of halves that is read once would push everything else out of L2, so it goes first.
+        """
         tiling, ring = self.tiling, self.shared.ring
         x_stages, weight_stages = ring.slots[0][0], ring.slots[1]
+        is_read_once = self.weight.fragments is None and self.problem.tokens <= FEW_TOKENS
 
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
@@ -210,6 +214,8 @@ class _Block:
                 windows = self.weight.windows(tiling, start, column)
                 for ref, window, stages in zip(weight_refs, windows, weight_stages, strict=True):
                     plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[slot, matrix], barrier)
+                    if is_read_once and ref is weight_refs[0] and not gpu.is_simulated.value:
+                        compat.evict_last_copy_first()
             for i in range(tiling.stage_rows // STRIP):
                 chunk = x_ref.at[pl.ds(self.token, tiling.tokens), pl.ds(start + i * STRIP, STRIP)]
                 plgpu.copy_gmem_to_smem(chunk, x_stages.at[slot, i], barrier)

@@ -277,7 +277,10 @@ class _Job:
 
     def _read(self, tile: Tile, start: int) -> Array:
         group, columns = self.group, pl.ds(start, tile.width)
-        x = group.x.at[self.token, pl.ds(group.own.start + self.head, self.tile.rows)]
+        head = group.own.start + self.head
+        if group.gain is not None and tile is not self.tile:
+            head = lax.optimization_barrier(head)  # It loads whole heads too, in another layout.
+        x = group.x.at[self.token, pl.ds(head, self.tile.rows)]
         if group.gain is None:
             return tile.read(x.at[:, columns])
         whole = tile.resized(tile.rows, x.shape[1])

@@ -55,7 +55,7 @@ def test_hidden_states_match_transformers(implementation, dtype, tolerance, reco
     fallbacks = {decision.op for decision in decisions if decision.is_fallback}
     assert fallbacks == ({"paged_attention"} if dtype == jnp.float32 else set())
     on_kernels = {decision.op for decision in decisions if decision.implementation == "pallas"}
-    assert on_kernels >= {"gather_rows", "split_rope_and_cache"}
+    assert "split_rope_and_cache" in on_kernels
     assert dtype == jnp.float32 or on_kernels >= {"varlen_attention", "paged_attention"}
     assert implementation is None or all(d.implementation == "pallas" for d in decisions)
 

@@ -64,6 +64,17 @@ def test_every_nvfp4_code_and_scale_is_exact(dtype, kernel):
     np.testing.assert_array_equal(np.float32(got), np.float32(want))
 
 
+@pytest.mark.parametrize("columns", [48, 192])
+def test_gates_and_ups_that_share_a_tile(columns, kernel):
+    x, weight = random(2, 3, 64, dtype=BF16), po.MarlinWeight.quantize(random(64, columns) / 8)
+    ending = {"gated": True, "residual": random(2, 3, columns // 2, dtype=BF16, seed=1)}
+    got, want = (
+        np.float32(po.marlin_matmul(x, weight, **ending, implementation=name))
+        for name in (kernel, "xla")
+    )
+    assert np.linalg.norm(got - want) < 0.006 * np.linalg.norm(want)
+
+
 def test_a_nan_stays_in_its_token(kernel):
     x, weight = random(3, 192, dtype=BF16), po.MarlinWeight.quantize(random(192, 64))
     x[1, 100] = np.nan

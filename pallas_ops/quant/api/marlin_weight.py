@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_ops.mosaic import hopper
 from pallas_ops.quant import groups
 from pallas_ops.quant.api.linear import checked_ending
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
@@ -217,7 +218,7 @@ def _axes(*arrays: Any, group_size: int | None, rows: Any, columns: Any, gated: 
 
 
 _MATMUL = Op(
-    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, marlin.refuses),), _axes
+    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, hopper.refuses),), _axes
 )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.mosaic import hopper, registers
+from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.registers import Register, twice
 from pallas_ops.quant.matmul.kernel import matmul
 from pallas_ops.quant.matmul.tiling import STRIP, Problem, Tiling
+from pallas_ops.references.linear import finished
 from pallas_ops.references.marlin import TILE_ROWS, bits_of, in_stored_order
 
 _ONE_GROUP = 2**30
@@ -23,12 +24,6 @@ _HEADROOM = 2.0**32  # Keeps `scale / _SUBNORMAL_STEP` finite, for any scale bel
 
 _Scale = Callable[[Register, int, int], Register]
 """From a pair of codes that are masked but not shifted, `s` and `h`, to a pair of weights."""
-
-
-def refuses(x: Array, qweight: Array, *_: Any, columns: Any, gated: bool, **__: Any) -> str | None:
-    if gated and (columns or qweight.shape[1] % 2):
-        return f"the kernel gates a weight whose N is a multiple of {2 * STRIP}"
-    return hopper.refuses(x)
 
 
 def marlin_matmul(
@@ -53,8 +48,15 @@ def marlin_matmul(
     ]
     weight = _Marlin([qweight, *by_group], group_size, x.dtype)
     bits = weight.bits + 16 * len(by_group) / group_size
-    stored, matrices = qweight.shape[1] * STRIP, 1 + gated
-    problem = Problem(len(tokens), x.shape[-1], stored // matrices, bits, matrices=matrices)
+    stored = qweight.shape[1] * STRIP
+    problem = Problem(len(tokens), x.shape[-1], stored, bits)
+    if gated and (columns or stored % (2 * STRIP)):  # A tile holds both gates and ups.
+        product = matmul("marlin_matmul", tokens, weight, problem, None)[:, :columns]
+        return finished(
+            product.reshape(*x.shape[:-1], -1).astype(jnp.float32), True, residual, x.dtype
+        )
+    if gated:
+        problem = replace(problem, columns=stored // 2, matrices=2)
     y = matmul("marlin_matmul", tokens, weight, problem, residual)
     return y[:, :columns].reshape(*x.shape[:-1], -1)
 

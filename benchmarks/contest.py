@@ -111,10 +111,10 @@ def tables(results: Results) -> str:
         return [record["case"], f"{ours:.1f}", *cells, targets]
 
     table = page.table(["op", OURS, *rivals, "target"], map(row, results["calls"]))
-    return (
-        f"{page.heading(results)}\n\nMicroseconds, and in brackets our speed-up.\n\n{table}\n\n"
-        f"{page.missed_targets(misses(results))}"
-    )
+    text = f"{page.heading(results)}\n\nMicroseconds, and in brackets our speed-up.\n\n{table}\n"
+    if any(record["targets"] for record in results["calls"]):
+        text += f"\n{page.missed_targets(misses(results))}"
+    return text
 
 
 def misses(results: Results) -> Iterable[str]:

@@ -59,7 +59,5 @@ def recorded(suite: str) -> page.Results:
 def updated_page() -> str:
     text = page.PAGE.read_text()
     for name, suite in SUITES.items():
-        has_run = page.results_file(name).exists()
-        section = suite.tables(recorded(name)) if has_run else "No run is recorded.\n"
-        text = page.with_section(text, name, section)
+        text = page.with_section(text, name, suite.tables(recorded(name)))
     return text

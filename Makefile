@@ -13,13 +13,18 @@ endif
 
 # Without a GPU the tests keep the CUDA plugin apart, since JAX complains of it at every start.
 TEST_VENV := $(if $(HAS_GPU),.venv,.venv-test)
+PYTEST := $(TEST_VENV)/bin/python -m pytest -q
 
 .PHONY: demo test
 demo: .venv/demo-installed
 	.venv/bin/python examples/generate.py $(ARGS)
 
+# The huge tests need the card to themselves. pytest exits with 5 if ARGS picks none of them.
 test: $(TEST_VENV)/test-installed
-	$(TEST_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal --deselect tests/gpu/test_huge.py $(ARGS)
+ifdef HAS_GPU
+	$(PYTEST) -k test_huge.py $(ARGS) || test $$? = 5
+endif
 
 define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("Needs Python 3.12 or later: pass PYTHON=python3.12")'

@@ -37,12 +37,30 @@ TARGETS = {
 }
 
 
-def each(cases, where=lambda case: True):
-    marked = [
-        pytest.param(case, marks=() if case in FIRST_CASES else pytest.mark.variant)
-        for case in filter(where, cases)
-    ]
-    return pytest.mark.parametrize("case", marked, ids=str)
+_ONE_OF_EACH_FAMILY = (
+    po.rms_norm,
+    po.apply_rope_and_cache,
+    po.silu_and_mul_fp8,
+    po.gather_rows,
+    po.marlin_matmul,
+    po.sample,
+    po.paged_attention,
+    po.topk_softmax,
+    po.quantize_ternary,
+)
+
+
+def each(cases, where=lambda case: True, *, is_slow=lambda case: False):
+    def marked(case):
+        marks = {"variant": case not in FIRST_CASES, "slow": is_slow(case)}
+        return pytest.param(case, marks=[getattr(pytest.mark, m) for m in marks if marks[m]])
+
+    return pytest.mark.parametrize("case", [*map(marked, filter(where, cases))], ids=str)
+
+
+def sweep(where=lambda case: True):
+    """Every op, for a test of what they share. All but one of each family are marked slow."""
+    return each(FIRST_CASES, where, is_slow=lambda case: case.op not in _ONE_OF_EACH_FAMILY)
 
 
 def shared(case):

@@ -26,6 +26,7 @@ from tests.support import (
     is_pallas,
     launches,
     needs_hopper,
+    sweep,
 )
 
 pytestmark = pytest.mark.compile
@@ -74,12 +75,13 @@ def test_one_launch_and_no_temporaries_by_default(case, h100s):
     assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))
 
 
-@each_op
+@sweep()
 def test_one_launch_for_one_row(case, h100s):
     assert_one_launch(case, 1, compiled(case, 1, h100s))
 
 
 @pytest.mark.parametrize("op", shapes.CASES)
+@pytest.mark.slow
 def test_any_shape_compiles(op, h100s):
     @settings(max_examples=2, phases=[Phase.generate])
     @given(shapes.CASES[op], shapes.rows)
@@ -115,7 +117,7 @@ def is_portable(case):
     return is_pallas(case) and not needs_hopper(case)
 
 
-@each(FIRST_CASES, is_portable)
+@sweep(is_portable)
 def test_ampere_or_else_ada(case, gpus):
     def on(*capability):
         with jax.default_device(gpus(*capability)[0]):  # Mosaic GPU finds the architecture there.
@@ -146,6 +148,7 @@ def test_other_cards_attend_in_triton(capability, gpus):
 
 
 @pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@pytest.mark.slow
 def test_a_layer_of_experts_takes_memory_linear_in_its_slots(implementation, h100s):
     tokens, k, width, inner = 4096, 8, 2048, 768
     case = Case(po.fused_moe, "", lambda n: routed(n, 128, k, width, inner))
@@ -175,7 +178,7 @@ def test_the_gradient_of_attention_stores_no_score_matrix(window, h100s):
     assert program.memory_analysis().temp_size_in_bytes < tokens**2 // 8
 
 
-@each(FIRST_CASES, is_portable)
+@sweep(is_portable)
 def test_blackwell_lowers(case, gpus):
     """With no GPU present, the plugin assembles for Hopper only."""
     device = gpus(10, 0)[0]
@@ -188,6 +191,7 @@ def test_blackwell_lowers(case, gpus):
 
 @each(FIRST_CASES, lambda case: case.kernel == "cuda")
 @pytest.mark.parametrize(("capability", "name"), [((8, 0), "sm_80"), ((12, 0), "sm_120")], ids=str)
+@pytest.mark.slow
 def test_cuda_builds_for_ampere_and_blackwell(case, capability, name, gpus):
     device = gpus(*capability)[0]
     with jax.default_device(device):

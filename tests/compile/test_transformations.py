@@ -14,12 +14,12 @@ from tests.support import (
     TARGETS,
     collectives,
     each,
-    each_op,
     has_independent_rows,
     instructions,
     launches,
     row_count,
     shared,
+    sweep,
     writes_caches,
 )
 
@@ -44,7 +44,7 @@ def assert_local_kernel(function, *types, kernel="pallas", count=1):
     assert instructions(program)[kernel] == count
 
 
-@each_op
+@sweep()
 def test_nested_vmap_is_one_launch(case, h100s):
     types = case.types(8, make_single_device_sharding(h100s[0]))
     common = {name: types.pop(name) for name in shared(case) & types.keys()}
@@ -60,7 +60,7 @@ def test_nested_vmap_is_one_launch(case, h100s):
     assert "while" not in instructions(program)
 
 
-@each(FIRST_CASES, lambda case: has_independent_rows(case) and "qkv" not in case.arguments(1))
+@sweep(lambda case: has_independent_rows(case) and "qkv" not in case.arguments(1))
 def test_sharded_rows_or_heads_stay_local(case, h100s):
     def spec_of(name, t):
         tokens = None if case.op is po.apply_rope_and_cache else "data"
@@ -211,7 +211,7 @@ def test_a_cache_carried_by_a_loop_is_not_copied(case, h100s):
     assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
-@each_op
+@sweep()
 def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
     types = case.types(64, make_single_device_sharding(h100s[0]))
     stacked = {name: t.update(shape=(3, *t.shape)) for name, t in types.items()}
@@ -228,7 +228,7 @@ def test_a_loop_does_not_point_a_kernel_at_a_slice_to_write(case, h100s):
         assert "output_to_operand_aliasing" not in computation
 
 
-@each_op
+@sweep()
 def test_x64_mode(case, h100s):
     with jax.enable_x64(True):
         types = case.types(8, make_single_device_sharding(h100s[0]))

@@ -46,6 +46,7 @@ def text(folder, capsys, *options):
 
 
 @pytest.mark.parametrize("speculates", [False, True])
+@pytest.mark.slow
 def test_sampling_follows_the_seed_and_the_filters(folder, draft, speculates, capsys):
     sampled = partial(text, folder, capsys, *["--draft", draft] * speculates, "--temperature", "5")
     greedy, first = text(folder, capsys), sampled()

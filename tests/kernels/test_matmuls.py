@@ -100,6 +100,7 @@ def product(op, k, n, **options):
     [(13, Tiling(16, 2, 2, 2, 128, 2)), (77, Tiling(8, 1, 1, 1, 128, 2))],
     ids=["stages come round", "bands of tokens"],
 )
+@pytest.mark.slow
 def test_what_only_large_shapes_choose(op, tokens, forced, kernel, monkeypatch):
     monkeypatch.setattr(tiling, "fit", lambda problem: forced)
     k, n = (640, 320) if tokens == 13 else (128, 72)

@@ -14,6 +14,7 @@ from tests.support import (
     random,
     row_count,
     shared,
+    sweep,
 )
 
 ROWS, REAL = 6, 3
@@ -32,7 +33,7 @@ def poisoned(case, inputs):
     return inputs
 
 
-@each(FIRST_CASES, lambda case: row_count(case, REAL))
+@sweep(lambda case: row_count(case, REAL))
 @pytest.mark.parametrize("has_out", [False, True])
 def test_padding_rows(case, has_out, implementation):
     clean, new = case.draw(ROWS), slice(-len(case.in_place) or None)

@@ -8,6 +8,7 @@ from tests.kernels import shapes
 
 
 @pytest.mark.parametrize("op", shapes.CASES)
+@pytest.mark.slow
 def test_any_shape_matches_the_reference(op, kernel):
     on_gpu, on_cpu = (8, 1) if op.endswith(("matmul", "linear", "attention", "moe")) else (20, 2)
 

@@ -64,6 +64,7 @@ def test_every_logit_where_transformers_is_installed(index, smollm, prompts, rec
     assert worst < 1e-3
 
 
+@pytest.mark.slow
 def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, prompts, record_property):
     model, draft = checkpoint.load_model(checkpoint.locate(oracle.LARGER), jnp.float32), smollm[1]
     batch = decoding.Prompts.of(prompts[0][:1])
@@ -78,6 +79,7 @@ def test_the_chat_template(smollm):
     assert checkpoint.as_chat(smollm[0], oracle.CHAT_MESSAGE) == RECORDED["chat"]
 
 
+@pytest.mark.slow
 def test_granite_s_logits_and_greedy_tokens(record_property):
     folder, recorded = checkpoint.locate(oracle.MIXTURE), np.load(oracle.MIXTURE_RECORDING)
     model = checkpoint.load_model(folder, jnp.float32)

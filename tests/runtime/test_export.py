@@ -82,6 +82,7 @@ def test_a_symbolic_shape_exports_on_the_reference():
     assert_agree(reloaded(norm, rows).call(random(3, 64)), norm(random(3, 64)))
 
 
+@pytest.mark.slow
 def test_the_references_that_loop_export_for_any_count_of_tokens():
     @jax.jit
     def model(x):

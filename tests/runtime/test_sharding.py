@@ -26,6 +26,7 @@ from tests.support import (
     random,
     row_count,
     shared,
+    sweep,
     writes_caches,
 )
 
@@ -67,7 +68,7 @@ def put(x, mesh, *spec):
     return jax.device_put(x, NamedSharding(mesh, P(*spec)))
 
 
-@each(FIRST_CASES, has_independent_rows)
+@sweep(has_independent_rows)
 @pytest.mark.parametrize(
     ("split", "mesh", "shard_shapes"),
     [

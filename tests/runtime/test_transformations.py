@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import pallas_ops as po
 from pallas_ops import references
-from tests.support import assert_agree, each_op, random, row_count, shared
+from tests.support import assert_agree, each_op, random, row_count, shared, sweep
 
 
 def looped(function, inputs, in_axes, size):
@@ -24,7 +24,7 @@ def looped(function, inputs, in_axes, size):
     return jax.tree.map(lambda *ys: jnp.stack(ys), *(function(item(i)) for i in range(size)))
 
 
-@each_op
+@sweep()
 def test_vmap_of_a_kernel_equals_a_loop(case, kernel):
     assert_vmap_equals_a_loop(case, "rows", kernel)
 
@@ -35,7 +35,7 @@ def test_vmap_of_a_kernel_over_its_weights_too_equals_a_loop(case):
     assert_vmap_equals_a_loop(case, "all", case.kernel)
 
 
-@each_op
+@sweep()
 @pytest.mark.parametrize("mapped", ["first", "last"])
 def test_vmap_over_one_argument_equals_a_loop(case, mapped):
     assert_vmap_equals_a_loop(case, mapped, None)
@@ -209,7 +209,7 @@ def test_without_jit(implementation):
     assert_agree(y, references.activation.silu_and_mul(x))
 
 
-@each_op
+@sweep()
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_x64_mode_changes_nothing(case, on_gpu):
     implementation = case.kernel if on_gpu else "interpret" if case.op is po.rms_norm else "xla"

@@ -53,6 +53,11 @@ _KERNELS = {
 _EVERY_KERNEL = [kernel for kernels in _KERNELS.values() for kernel in kernels]
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("interpret") and getattr(item.module, "IS_SLOW_TO_INTERPRET", False):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(items):
     """A test runs on the kind of kernel that its `case` has, or else its module's `KERNEL`."""
 

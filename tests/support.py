@@ -93,7 +93,7 @@ def has_independent_rows(case):
     return not {"cu_seqlens", "page_table", "group_sizes", "num_experts"} & case.arguments(1).keys()
 
 
-each_case, each_op = each(CASES), each(FIRST_CASES)
+each_op = each(FIRST_CASES)
 
 
 def assert_agree(got, want):

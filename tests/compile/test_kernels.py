@@ -12,6 +12,7 @@ from jax.sharding import make_single_device_sharding
 import pallas_ops as po
 from benchmarks.timing import Repeatable
 from pallas_ops.check.case import Case
+from pallas_ops.check.cases import CASES
 from pallas_ops.moe.cases import routed
 from pallas_ops.quant.cases import linear_product
 from pallas_ops.rows.cases import typed
@@ -20,7 +21,6 @@ from tests.kernels import shapes
 from tests.support import (
     FIRST_CASES,
     each,
-    each_case,
     each_op,
     instructions,
     is_pallas,
@@ -69,7 +69,7 @@ def assert_one_launch(case, rows, program):
     assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 64
 
 
-@each_case
+@each(CASES, is_slow=lambda case: needs_hopper(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
     is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
     assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))

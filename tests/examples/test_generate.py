@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, models
 from tests.examples.tiny_model import WORDS, configure, run
 from tests.support import random
 
+IS_SLOW_TO_INTERPRET = True
+
 
 def test_prints_the_text_the_rate_and_the_implementations(folder, implementation, capsys):
     run(folder, "--implementation", implementation)

@@ -5,10 +5,10 @@ import pytest
 
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.command import ROWS, kernel_error
-from tests.support import FIRST_CASES, assert_same_bits, each, each_op, is_pallas, needs_hopper
+from tests.support import FIRST_CASES, assert_same_bits, each, each_op, is_pallas
 
 
-@each(CASES, is_slow=lambda case: needs_hopper(case) and case not in FIRST_CASES)
+@each(CASES, is_slow=lambda case: case not in FIRST_CASES)
 def test_matches_the_reference(case, kernel):
     assert kernel_error(case, kernel, ROWS[kernel]) <= 1
 

@@ -12,6 +12,8 @@ from pallas_ops.check.compare import error_of_averages
 from pallas_ops.moe import cases
 from tests.support import assert_agree, assert_same_bits, golden, random
 
+IS_SLOW_TO_INTERPRET = True
+
 
 def by_loop(x, weights, sizes):
     y, start = np.zeros((len(x), weights.shape[1])), 0

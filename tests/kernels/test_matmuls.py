@@ -17,6 +17,8 @@ from pallas_ops.quant.matmul.tiling import Tiling
 from tests.checkpoints import gptq_tensors, random_layer
 from tests.support import assert_agree, assert_same_bits, golden, random
 
+IS_SLOW_TO_INTERPRET = True
+
 each_half = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "f16"])
 
 

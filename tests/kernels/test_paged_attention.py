@@ -12,6 +12,8 @@ from pallas_ops.check.command import kernel_error
 from pallas_ops.check.compare import error_of_averages
 from tests.support import random
 
+IS_SLOW_TO_INTERPRET = True
+
 
 @pytest.mark.parametrize("window", [None, 150])
 @pytest.mark.parametrize("queries", [3, 5], ids=["narrow", "wide"])

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pallas_ops as po
 from tests.support import golden, random
 
+IS_SLOW_TO_INTERPRET = True
+
 NAN, INF = np.nan, np.inf
 
 

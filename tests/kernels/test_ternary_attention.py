@@ -12,6 +12,8 @@ from pallas_ops.check.compare import error_of_averages
 from pallas_ops.ternary import cases
 from tests.support import assert_agree, golden, random
 
+IS_SLOW_TO_INTERPRET = True
+
 Policy = po.HybridPolicy
 
 

@@ -14,6 +14,8 @@ from pallas_ops.check.command import kernel_error
 from pallas_ops.check.compare import error_of_averages
 from tests.support import golden, random
 
+IS_SLOW_TO_INTERPRET = True
+
 on_gpu = [pytest.param(name, marks=pytest.mark.gpu) for name in ("pallas", "triton")]
 everywhere = pytest.mark.parametrize(
     "name",

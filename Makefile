@@ -14,16 +14,17 @@ endif
 # Without a GPU the tests keep the CUDA plugin apart, since JAX complains of it at every start.
 TEST_VENV := $(if $(HAS_GPU),.venv,.venv-test)
 PYTEST := $(TEST_VENV)/bin/python -m pytest -q
+# These need the card to themselves, so a whole run on a GPU does them apart.
+ALONE := $(if $(ARGS),,$(if $(HAS_GPU),tests/gpu/test_huge.py))
 
 .PHONY: demo test
 demo: .venv/demo-installed
 	.venv/bin/python examples/generate.py $(ARGS)
 
-# The huge tests need the card to themselves. pytest exits with 5 if ARGS picks none of them.
 test: $(TEST_VENV)/test-installed
-	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal --deselect tests/gpu/test_huge.py $(ARGS)
-ifdef HAS_GPU
-	$(PYTEST) -k test_huge.py $(ARGS) || test $$? = 5
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal $(ALONE:%=--deselect %) $(ARGS)
+ifneq ($(ALONE),)
+	$(PYTEST) $(ALONE)
 endif
 
 define install

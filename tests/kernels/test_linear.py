@@ -10,6 +10,8 @@ import pytest
 import pallas_ops as po
 from pallas_ops.check.case import BF16, F16, Case, normal
 from pallas_ops.quant.cases import linear_product
+from pallas_ops.quant.matmul import tiling
+from pallas_ops.runtime import gpu
 from tests.support import assert_same_bits, random
 
 
@@ -35,6 +37,14 @@ def test_a_norm_a_gate_and_a_residual(tokens, implementation):
     arrays["x"] = (arrays["x"] * np.geomspace(0.01, 1e6, tokens)[:, None]).astype(BF16)
     arrays |= {"residual": random(tokens, 72, dtype=BF16), "gated": True, "eps": 0.01}
     assert_close(po.linear(**arrays, implementation=implementation), exactly(**arrays))
+
+
+def test_a_gate_in_wide_blocks_of_which_the_last_overhangs(kernel, monkeypatch):
+    monkeypatch.setattr(gpu, "multiprocessors", lambda: 3)
+    assert tiling.fit(tiling.Problem(3, 320, 264, bits=16, matrices=2)).strips == 2
+    arrays = Case(po.linear, "", partial(linear_product, k=320, n=528, has_norm=True)).draw(3)
+    arrays |= {"residual": random(3, 264, dtype=BF16), "gated": True}
+    assert_close(po.linear(**arrays, implementation=kernel), exactly(**arrays))
 
 
 def test_a_gain_that_would_overflow_f16(implementation):

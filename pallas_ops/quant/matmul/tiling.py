@@ -97,11 +97,14 @@ def fit(problem: Problem) -> Tiling:
 def _for_floats(problem: Problem) -> Tiling:
     """Memory alone bounds it, so all blocks should run at once, on most of the multiprocessors."""
     blocks, matrices = pl.cdiv(problem.columns, STRIP), problem.matrices
-    tiling = Tiling(8 * pl.cdiv(problem.tokens, 8), 1, 1, 1, 256 // matrices, 0, 1, matrices)
+    tiling = Tiling(8 * pl.cdiv(problem.tokens, 8), 1, 1, 1, 256 // matrices, 3, 1, matrices)
     can_split = problem.rows > tiling.rows and problem.eps is None and not gpu.is_simulated.value
-    if can_split and 2 * blocks <= gpu.multiprocessors():
+    crowding = blocks / gpu.multiprocessors()
+    if can_split and crowding <= 0.5:
         tiling = replace(tiling, splits=2)
-    return replace(tiling, stages=min(3, tiling.steps(problem)))
+    if matrices == 2 and 1.5 < crowding <= 2:  # One wide block is quicker than two narrow ones.
+        tiling = replace(tiling, strips=2, stages=2)
+    return replace(tiling, stages=min(tiling.stages, tiling.steps(problem)))
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:
@@ -109,6 +112,8 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
     token_tiles = {8 * pl.cdiv(problem.tokens, 8 * fewest * parts) for parts in (1, 2, 4)}
     splits = (1,) if gpu.is_simulated.value else (1, 2, 4)  # It cannot write to another block.
     matrices = problem.matrices
+    # On few tokens, a block waits with two stages, and with four its first one comes late.
+    least, most = (3, 3) if problem.tokens <= FEW_TOKENS else (2, 6)
     widths = [strips for strips in (1, 2, 4) if strips >= matrices]
     for tokens, strips, split in itertools.product(sorted(token_tiles), widths, splits):
         workers = 4 if tokens <= 32 and strips > 1 else 2
@@ -117,8 +122,9 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
         for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_rows):
             tiling = Tiling(tokens, own, across, deep, rows, 0, split, matrices)
             steps = tiling.steps(problem)
-            stages = min(_stages_that_fit(problem, tiling), steps, 6)
-            if stages >= min(2, steps) and (split - 1) * steps * tiling.stage_rows < problem.rows:
+            stages = min(_stages_that_fit(problem, tiling), steps, most)
+            is_busy = (split - 1) * steps * tiling.stage_rows < problem.rows
+            if stages >= min(least, steps) and is_busy:
                 yield replace(tiling, stages=stages)
 
 

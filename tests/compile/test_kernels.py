@@ -14,7 +14,7 @@ from benchmarks.timing import Repeatable
 from pallas_ops.check.case import Case
 from pallas_ops.check.cases import CASES
 from pallas_ops.moe.cases import routed
-from pallas_ops.quant.cases import linear_product
+from pallas_ops.quant.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.rows.cases import typed
 from pallas_ops.ternary import cases as ternary
 from tests.kernels import shapes
@@ -98,12 +98,19 @@ def test_a_look_up_compiles_with_columns_left_over(width, h100s):
     assert instructions(compiled(case, 4099, h100s))["pallas"] == 1
 
 
-@pytest.mark.parametrize(("tokens", "is_hinted"), [(3, True), (300, False)])
+@pytest.mark.parametrize(
+    ("op", "product", "tokens", "is_hinted"),
+    [
+        (po.linear, linear_product, 3, True),
+        (po.linear, linear_product, 300, False),
+        (marlin_matmul, marlin_product, 3, True),
+    ],
+)
 def test_a_weight_that_is_read_once_leaves_l2_first(
-    tokens, is_hinted, h100s, monkeypatch, tmp_path
+    op, product, tokens, is_hinted, h100s, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compiled(Case(po.linear, "", partial(linear_product, k=448, n=320)), tokens, h100s)
+    compiled(Case(op, "", partial(product, k=448, n=320)), tokens, h100s)
     [ptx] = tmp_path.glob("*.ptx")
     assert ("L2::cache_hint" in ptx.read_text()) == is_hinted
 

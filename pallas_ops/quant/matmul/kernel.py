@@ -200,11 +200,13 @@ class _Block:
     def fetch(self, x_ref: Any, weight_refs: Sequence[Any], residual_ref: Any) -> None:
         """The copies fill what lies outside an array with zeros, which is all the padding.
 
-        A weight of halves that is read once would push everything else out of L2, so it goes first.
+        Filling is slow, so a lone tile's spare tokens keep what was there. No result has them.
+        A weight that is read once would push everything else out of L2, so it goes first.
         """
         tiling, ring = self.tiling, self.shared.ring
         x_stages, weight_stages = ring.slots[0][0], ring.slots[1]
-        is_read_once = self.weight.fragments is None and self.problem.tokens <= FEW_TOKENS
+        tokens = min(tiling.tokens, self.problem.tokens)
+        is_read_once = self.problem.tokens <= min(tiling.tokens, FEW_TOKENS)
 
         @pl.loop(0, self.steps)
         def _(step: Array) -> None:
@@ -217,8 +219,8 @@ class _Block:
                     if is_read_once and ref is weight_refs[0] and not gpu.is_simulated.value:
                         compat.evict_last_copy_first()
             for i in range(tiling.stage_rows // STRIP):
-                chunk = x_ref.at[pl.ds(self.token, tiling.tokens), pl.ds(start + i * STRIP, STRIP)]
-                plgpu.copy_gmem_to_smem(chunk, x_stages.at[slot, i], barrier)
+                chunk = x_ref.at[pl.ds(self.token, tokens), pl.ds(start + i * STRIP, STRIP)]
+                plgpu.copy_gmem_to_smem(chunk, x_stages.at[slot, i, :tokens], barrier)
 
         for strip in range(0 if residual_ref is None else tiling.block_strips):
             window, barrier = self._window(residual_ref, strip), self.shared.has_residual

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +14,8 @@ from pallas_ops.runtime import gpu
 
 def architecture(name: str) -> str:
     """The name under which a GPU of architecture `name` looks for its libraries."""
-    match = re.fullmatch(r"sm_(\d+)(\d)a?", name)
-    if not match or (capability := (int(match[1]), int(match[2]))) < gpu.AMPERE:
+    capability = gpu.parse_architecture(name)
+    if capability is None or capability < gpu.AMPERE:
         raise argparse.ArgumentTypeError(f"must be sm_80 or later, such as sm_90a, got {name!r}")
     return architecture_of(capability)
 

@@ -53,7 +53,7 @@ def compile_library(source: Path, architecture: str, library: Path) -> None:
 
 def _places() -> Iterator[str]:
     if home := os.environ.get("CUDA_HOME"):
-        yield f"{home}/bin"
+        yield f"{os.path.expanduser(home)}/bin"
     if wheels := importlib.util.find_spec("nvidia"):
         yield from (f"{folder}/cu13/bin" for folder in wheels.submodule_search_locations or ())
     yield from os.get_exec_path()

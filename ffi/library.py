@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,8 +18,8 @@ from pallas_ops.runtime.op import Objection
 SOURCES = Path(__file__).parent / "cuda"
 
 
-def architecture_of(capability: tuple[int, int]) -> str:
-    return "sm_90a" if capability == gpu.HOPPER else "sm_{}{}".format(*capability)
+def architecture_of(capability: gpu.Capability) -> str:
+    return "sm_90a" if capability == gpu.HOPPER else gpu.architecture_name(capability)
 
 
 def default_architecture() -> str:
@@ -39,8 +38,9 @@ class Library:
         return Kernel(
             "cuda",
             run,
-            refuses=lambda *arrays, **options: refuses(*arrays, **options) or self._obstacle(),
+            refuses=lambda *arrays, **options: refuses(*arrays, **options) or self._failure(),
             load=self._load,
+            missing=self._missing_compiler,
         )
 
     def call(
@@ -56,23 +56,24 @@ class Library:
         call = jax.ffi.ffi_call(target, results, input_output_aliases=dict(aliases or {}))
         return call(*(compat.unsliced(operands) if aliases else operands), **attributes)
 
-    def _obstacle(self) -> str | None:
-        """What is known to stand in the way, short of compiling."""
-        architecture = default_architecture()
+    def _missing_compiler(self) -> str | None:
         try:
-            if not os.path.exists(cache.path_of(self.source, architecture)):
+            if not cache.is_built(self.source, default_architecture()):
                 compiler.find_nvcc()
         except BuildError as error:
             return str(error)
-        return self._failures.get(architecture)
+        return None
+
+    def _failure(self) -> str | None:
+        """Why an earlier build for this GPU failed, so that it is not tried again."""
+        return self._failures.get(default_architecture())
 
     def _load(self) -> str | None:
-        architecture = default_architecture()
         try:
-            _open(self.source, architecture)
+            _open(self.source, default_architecture())
         except BuildError as error:
-            self._failures[architecture] = str(error)
-        return self._failures.get(architecture)
+            self._failures[default_architecture()] = str(error)
+        return self._failure()
 
 
 @functools.cache

@@ -2,10 +2,10 @@
 
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
 from pallas_ops.attention.api import paged_attention, varlen_attention
+from pallas_ops.gemm.api import grouped_matmul, linear, marlin_matmul, nvfp4_matmul
 from pallas_ops.moe.api import (
     ExpertSort,
     fused_moe,
-    grouped_matmul,
     grouped_topk,
     router_gemm,
     shared_expert_gate,
@@ -20,10 +20,7 @@ from pallas_ops.quant.api import (
     dequantize_fp8,
     dequantize_nvfp4,
     gptq_marlin_repack,
-    linear,
-    marlin_matmul,
     marlin_permute_scales,
-    nvfp4_matmul,
     quantize_fp8,
     quantize_nvfp4,
     swizzle_scales,

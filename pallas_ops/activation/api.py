@@ -6,11 +6,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.activation import kernels
-from pallas_ops.mosaic.fp8 import needs_fp8
 from pallas_ops.mosaic.rowwise import too_few_elements
 from pallas_ops.references import activation as references
 from pallas_ops.references.quant import FP8_BLOCK
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.gpu import FROM_ADA
 
 
 def _gated_axes(x: Any, up: Any, **options: Any) -> str:
@@ -143,7 +143,7 @@ def bias_act(
 
 _SILU_AND_MUL_FP8 = Op(
     references.silu_and_mul_fp8,
-    (Kernel("pallas", kernels.silu_and_mul_fp8, refuses=needs_fp8),),
+    (Kernel("pallas", kernels.silu_and_mul_fp8, architectures=FROM_ADA),),
     axes=lambda x, transpose_scales: (
         "...Tw -> ...Td, ...gT" if transpose_scales else "...w -> ...d, ...g"
     ),

@@ -1,4 +1,4 @@
-"""Attention for sequences packed end to end, and for a paged KV cache."""
+"""Attention for packed sequences, and for a paged KV cache."""
 
 import math
 from typing import Any
@@ -6,27 +6,34 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.attention import paged, portable, varlen
+from pallas_ops.attention import decode_sm80, fwd_sm90, fwd_triton, paged_sm90
 from pallas_ops.references import attention as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS, FP8
+from pallas_ops.runtime.gpu import HOPPER_ONLY
 
 
-def _key_heads(k: Any) -> str:
-    """Key heads split along with the query heads. A single one is shared by all the shards."""
+def kv_head_axis(k: Any) -> str:
+    """The label of the KV heads, which are sharded with the query heads unless there is one."""
     return "H" if k.shape[-2] > 1 else "h"
 
 
 def _varlen_axes(q: Any, k: Any, *others: Any, return_lse: bool, **options: Any) -> str:
-    heads = _key_heads(k)
+    heads = kv_head_axis(k)
     return f"...nHd, ...n{heads}d, ...n{heads}e, ...s, pr -> ...nHe" + ", ...nH" * return_lse
 
 
 _VARLEN = Op(
     references.varlen_attention,
     (
-        Kernel("pallas", varlen.varlen_attention, varlen.refuses),
-        Kernel("triton", portable.varlen_attention, portable.refuses, load=lambda: None),
+        Kernel("pallas", fwd_sm90.varlen_attention, fwd_sm90.refuses, architectures=HOPPER_ONLY),
+        Kernel(
+            "triton",
+            fwd_triton.varlen_attention,
+            fwd_triton.refuses,
+            load=lambda: None,
+            missing=fwd_triton.missing,
+        ),
     ),
     axes=_varlen_axes,
 )
@@ -46,7 +53,7 @@ def varlen_attention(
     return_lse: bool = False,
     implementation: Implementation | None = None,
 ) -> Any:
-    """`softmax(scale * q @ k.T) @ v` within each of several sequences that lie end to end.
+    """`softmax(scale * q @ k.T) @ v` within each of several packed sequences.
 
     Rows outside every sequence are padding. They may hold anything, and come back as zeros.
 
@@ -97,13 +104,22 @@ def varlen_attention(
 
 
 def _paged_axes(q: Any, k_cache: Any, *others: Any, **options: Any) -> str:
-    heads = _key_heads(k_cache)
+    heads = kv_head_axis(k_cache)
     return f"...BnHd, ...ps{heads}d, ...ps{heads}e, ...Bm, ...B -> ...BnHe"
 
 
 _PAGED = Op(
     references.paged_attention,
-    (Kernel("pallas", paged.paged_attention, paged.refuses),),
+    (
+        Kernel(
+            "pallas",
+            decode_sm80.paged_attention,
+            decode_sm80.refuses,
+            architectures=HOPPER_ONLY,
+            name="sm80_decode",
+        ),
+        Kernel("pallas", paged_sm90.paged_attention, paged_sm90.refuses, architectures=HOPPER_ONLY),
+    ),
     axes=_paged_axes,
 )
 

@@ -2,13 +2,9 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
-from pallas_ops.check.case import BF16, F16, F32, Case, Random, integers, most_of, normal
+from pallas_ops.check.case import BF16, F16, F32, Case, integers, most_of, normal
 from pallas_ops.moe.api import (
     fused_moe,
-    grouped_matmul,
     grouped_topk,
     router_gemm,
     shared_expert_gate,
@@ -38,19 +34,6 @@ def chosen(rows: int, experts: int, k: int) -> dict[str, Any]:
 def gated(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
     tokens, weight = normal(rows, width, dtype=dtype), normal(width, dtype=dtype, std=width**-0.5)
     return {"shared": tokens, "x": tokens, "weight": weight} | more
-
-
-def grouped(rows: int, groups: int, k: int, n: int, dtype: Any = BF16) -> dict[str, Any]:
-    """The sizes are uneven, and leave a fifth of the rows over."""
-
-    def sizes(rng: np.random.Generator, size: int) -> np.ndarray:
-        return rng.multinomial(rows - rows // 5, rng.dirichlet(np.full(size, 0.5)))
-
-    return {
-        "x": normal(rows, k, dtype=dtype),
-        "weights": normal(groups, n, k, dtype=dtype, std=k**-0.5),
-        "group_sizes": Random((groups,), jnp.int32, sizes),
-    }
 
 
 def routed(
@@ -84,8 +67,6 @@ CASES = (
     Case(sort_by_expert, "12 of 896", lambda n: chosen(n, 896, 12)),
     Case(shared_expert_gate, "2048 bf16", lambda n: gated(n, 2048)),
     Case(shared_expert_gate, "200 f32 padded", lambda n: gated(n, 200, F32, num_rows=most_of(n))),
-    Case(grouped_matmul, "8 of 256x128 bf16", lambda n: grouped(n, 8, 256, 128)),
-    Case(grouped_matmul, "3 of 200x328 f16", lambda n: grouped(40 * n, 3, 200, 328, F16)),
     Case(fused_moe, "2 of 8, 128x64 bf16", lambda n: routed(n, 8, 2, 128, 64), rounds_weights=True),
     Case(
         fused_moe,

@@ -12,10 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.moe.matmul import multiply
+from pallas_ops.gemm.grouped_sm90 import grouped_gemm
 from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
-from pallas_ops.mosaic import hopper
+from pallas_ops.mosaic import sm90
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
 from pallas_ops.runtime import Padding
@@ -24,7 +24,7 @@ from pallas_ops.runtime import Padding
 def refuses(x: Array, weights: Array, ids: Array, gate_up: Array, *_: Any) -> str | None:
     if ids.size >= 2**30:
         return "the kernel takes fewer than 2**30 ids"
-    return hopper.refuses(x) or too_many(gate_up.shape[0])
+    return sm90.refuses_f32(x) or too_many(gate_up.shape[0])
 
 
 def fused_moe(
@@ -34,8 +34,8 @@ def fused_moe(
     sizes, _, (sources, targets) = sort(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), experts
     )
-    hidden = multiply("moe_gate_up", tokens, gate_up, sizes, sources=sources[0], is_gated=True)
-    y = multiply("moe_down", hidden, down, sizes, targets=targets[0])
+    hidden = grouped_gemm("moe_gate_up", tokens, gate_up, sizes, sources=sources[0], is_gated=True)
+    y = grouped_gemm("moe_down", hidden, down, sizes, targets=targets[0])
     return _combine(Rows.like(x), y, weights, ids, experts)
 
 

@@ -14,7 +14,6 @@ from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, View
 from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.quant import E4M3_MAX, FP8_BLOCK, SMALLEST_MAGNITUDE
-from pallas_ops.runtime import gpu
 
 
 @jax.tree_util.register_dataclass
@@ -51,10 +50,6 @@ def scales_shape(codes: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]
     """The shape of the scales for codes of the given shape."""
     blocks = codes[-1] // FP8_BLOCK
     return (*codes[:-2], blocks, codes[-2]) if is_transposed else (*codes[:-1], blocks)
-
-
-def needs_fp8(*arrays: Any, **options: Any) -> str | None:
-    return gpu.needs(gpu.ADA, "converting FP8")
 
 
 def block_tile(x: Array) -> Callable[[int], Tile]:

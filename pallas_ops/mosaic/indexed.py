@@ -15,13 +15,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_ops.mosaic.hopper import MATRIX, PER_ROW, ROWS
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.sm90 import MATRIX, MMA_M, PER_ROW
 from pallas_ops.runtime import compat, gpu
 
 
-def load_rows(ref: Any, rows: Array) -> Array:
-    """`ref[rows]`, for a width that is a multiple of 8. No row is read as the first."""
-    rows, shape = jnp.maximum(rows, 0), (ROWS, ref.shape[1])
+def load_rows(ref: Ref, rows: Array) -> Array:
+    """`ref[rows]`, for a width that is a multiple of 8. A negative index reads row 0."""
+    rows, shape = jnp.maximum(rows, 0), (MMA_M, ref.shape[1])
     if gpu.is_simulated.value:
         return ref[...][rows]
 
@@ -35,15 +36,12 @@ def load_rows(ref: Any, rows: Array) -> Array:
             [llvm.load(pair, pointer, alignment=size) for pointer in _pointers(memref, row)]
             for row in _indices(rows)
         ]
-        registers = np.array(pairs, object).T.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
-        )
+        return compat.wgmma_array(np.array(pairs, object).T, shape)
 
     return gather(ref, rows)
 
 
-def store_rows(ref: Any, rows: Array, value: Array) -> None:
+def store_rows(ref: Ref, rows: Array, value: Array) -> None:
     """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has.
 
     The rows of `ref` are all its axes but the columns, taken as one.
@@ -51,7 +49,7 @@ def store_rows(ref: Any, rows: Array, value: Array) -> None:
     value, is_matrix = value.astype(ref.dtype), value.ndim == 2
     if gpu.is_simulated.value:
 
-        @pl.loop(0, ROWS)
+        @pl.loop(0, MMA_M)
         def _(i: Array) -> None:
             @pl.when(rows[i] >= 0)
             def _() -> None:
@@ -71,12 +69,12 @@ def store_rows(ref: Any, rows: Array, value: Array) -> None:
 
 
 def _indices(rows: Any) -> list[Any]:
-    """The thread's two rows."""
+    """The indices of the two rows that the thread holds."""
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
 def _pointers(memref: Any, row: Any) -> Iterator[Any]:
-    """To each of the thread's pairs of columns, or to the row's one value."""
+    """The addresses of the thread's pairs of columns in a row, or of the row's one value."""
     element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
     width = 1 if memref.type.rank == 1 else memref.type.shape[-1]
     offset = arith.muli(arith.extui(i64, row), mgpu.c(width, i64))

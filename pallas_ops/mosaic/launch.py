@@ -1,4 +1,4 @@
-"""Launching a kernel that streams between global memory and registers."""
+"""Launching a Mosaic GPU kernel, and the index arithmetic that every kernel does."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.mosaic import hopper
-from pallas_ops.runtime import gpu
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.runtime import compat, gpu
 
 _PARAMS = plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True)
 
-WITH_GIVEN_LAYOUTS = replace(_PARAMS, lowering_semantics=plgpu.LoweringSemantics.Lane)
-"""Inferring layouts would take five times as long as compiling."""
+# Inferring layouts would take five times as long as compiling.
+_WITH_GIVEN_LAYOUTS = replace(_PARAMS, lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
 def launch(
@@ -28,27 +28,37 @@ def launch(
     result_types: Any,
     shared: Sequence[Any] = (),
     by_thread: bool = False,
+    gives_layouts: bool = False,
     warpgroups: int | None = None,
+    cluster: int = 1,
 ) -> Any:
-    """Runs `body(block, inputs, results, *shared)` on `blocks` warpgroups, with refs in pytrees.
+    """Runs `body(block, inputs, results, *shared)` on each of `blocks`, with refs in pytrees.
 
-    The grid has one axis, since CUDA's other two stop at 65,535. The body must not read what it
-    writes: the barriers that would order the two are left out.
+    The grid has one axis, since CUDA's other two stop at 65,535. Mosaic GPU's automatic barriers
+    are left out, so a body that reads what it wrote must order the two itself.
 
     Args:
       by_thread: For a body written with `threads`, which leaves no layout to infer. Interpreted,
         it scatters by rewriting a whole array, which must not be taken for a race between blocks.
-      warpgroups: Of a block, for a body that tells them apart by the axis "warpgroup".
+      gives_layouts: For any other body that names the layout of all its values.
+      warpgroups: How many a block has, for a body that tells them apart by `warpgroup_index`.
+      cluster: How many blocks run for each index, told apart by the axis "cluster".
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     types, result_tree = jax.tree.flatten(result_types)
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         rest = iter(refs)
         input_refs = jax.tree.unflatten(input_tree, [next(rest) for _ in arrays])
         result_refs = jax.tree.unflatten(result_tree, [next(rest) for _ in types])
         body(lax.axis_index("block"), input_refs, result_refs, *rest)
 
+    axes: dict[str, Any] = {}
+    if warpgroups:
+        _check_interpreter_threads()
+        axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    if cluster > 1:
+        axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
     rewrites = by_thread and gpu.is_simulated.value
     with gpu.simulated(detect_races=False) if rewrites else contextlib.nullcontext():
         results = plgpu.kernel(
@@ -58,10 +68,27 @@ def launch(
             grid=(blocks,),
             grid_names=("block",),
             kernel_name=name,
-            compiler_params=WITH_GIVEN_LAYOUTS if by_thread else _PARAMS,
-            **(hopper.roles(warpgroups, "warpgroup") if warpgroups else {}),
+            compiler_params=_WITH_GIVEN_LAYOUTS if by_thread or gives_layouts else _PARAMS,
+            **axes,
         )(*arrays)
     return jax.tree.unflatten(result_tree, results)
+
+
+def _check_interpreter_threads() -> None:
+    if gpu.is_simulated.value and compat.CPU_THREADS < compat.INTERPRETER_THREADS:
+        raise ValueError(
+            f"interpreting this kernel takes {compat.INTERPRETER_THREADS} CPU threads, and XLA has "
+            f"{compat.CPU_THREADS}: set PJRT_NPROC, or import pallas_ops before using JAX"
+        )
+
+
+def warpgroup_index() -> Array:
+    return lax.axis_index("warpgroup")
+
+
+def persistent_blocks(tiles: int) -> int:
+    """The grid of a persistent kernel. Interpreted, it is small, so that a block takes several."""
+    return min(tiles, 2 if gpu.is_simulated.value else gpu.sm_count())
 
 
 def share_blocks(block: Array, jobs: Sequence[tuple[int, Callable[[Array], None]]]) -> None:
@@ -78,11 +105,11 @@ def split_index(index: Array, size: Array | int) -> tuple[Array, Array]:
 
 
 def ceil_div(count: Array, size: int) -> Array:
-    """For a count that is never negative."""
+    """Divides a count that is never negative, and rounds up."""
     return lax.div(count + size - 1, size)
 
 
-def real_rows_from(row: Array, counts_ref: Any, total_rows: int) -> Array:
+def real_rows_from(row: Array, counts_ref: Ref, total_rows: int) -> Array:
     """How many real rows there are from `row` to the end of the group that shares its count."""
     group, offset = split_index(row, total_rows // counts_ref.size)
     return jnp.maximum(counts_ref[group], 0) - offset

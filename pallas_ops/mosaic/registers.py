@@ -3,6 +3,8 @@
 A `Register` is an int32 array with one element for each of the 128 threads, so integer arithmetic
 is plain `jax.numpy`. Pallas has no words for the rest. Each function here is therefore an
 instruction or two for the GPU, and beside it the same thing on arrays for the interpreter.
+
+A "pair" is a register that holds two bf16 or f16 values, which are its two halves.
 """
 
 import functools
@@ -18,6 +20,7 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.runtime import compat, gpu
 
 Register = Array
@@ -40,7 +43,7 @@ def constant(value: float, dtype: DTypeLike) -> Register:
     return plgpu.layout_cast(jnp.full(THREADS, bits), LAYOUT)
 
 
-def load(ref: Any, index: Register, offsets: Sequence[int], count: int = 1) -> list[Register]:
+def load(ref: Ref, index: Register, offsets: Sequence[int], count: int = 1) -> list[Register]:
     """The `count` 32-bit words from each `index + offset` on, in contiguous shared memory."""
     if gpu.is_simulated.value:
         words = lax.bitcast_convert_type(ref[...].reshape(-1, 4 // ref.dtype.itemsize), jnp.int32)
@@ -138,16 +141,12 @@ def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Arr
     def assemble(_: Any, fragments: Any) -> Any:
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         pairs = [[llvm.bitcast(pair, value_of(r)) for r in fragment] for fragment in fragments]
-        by_column = np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2)
-        registers = by_column.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
-        )
+        return compat.wgmma_array(np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2), shape)
 
     return assemble([list(fragment) for fragment in fragments])
 
 
-def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array], adds: bool) -> None:
+def store_transposed(ref: Ref, result: Array, place: Callable[[Array], Array], adds: bool) -> None:
     """`ref[:, place(row)] = result[row]`, or `+=`, for the 64 rows of a `wgmma`'s f32 result."""
     if gpu.is_simulated.value:
         value = result[jnp.argsort(place(jnp.arange(64)))].T
@@ -174,7 +173,7 @@ def store_transposed(ref: Any, result: Array, place: Callable[[Array], Array], a
 
 
 def instruction(ptx: str, simulate: Callable[..., Register], *operands: Register) -> Register:
-    """`ptx`, whose result is `$0`. One that involves other lanes must not be moved or dropped."""
+    """Runs `ptx`, whose result is `$0`. One that involves other lanes is never moved or dropped."""
     if gpu.is_simulated.value:
         return simulate(*operands)
 
@@ -188,7 +187,7 @@ def instruction(ptx: str, simulate: Callable[..., Register], *operands: Register
 
 
 def value_of(register: Any) -> Any:
-    """Inside `inline_mgpu`, the thread's own element."""
+    """The thread's own element of a register, for use inside `inline_mgpu`."""
     return vector.extract(register.registers.item(), [], [0])
 
 

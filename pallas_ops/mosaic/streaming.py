@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.runtime import compat, gpu
 
 _LARGER_THAN_L2 = 2**26  # Bytes.
@@ -22,7 +23,7 @@ def is_streamed(x: Any) -> bool:
     return x.size * x.dtype.itemsize >= _LARGER_THAN_L2 and not gpu.is_simulated.value
 
 
-def load(ref: Any, layout: Any) -> Array:
+def load(ref: Ref, layout: Any) -> Array:
     """`plgpu.load` with the hint, for a layout with 8 or 16 bytes in a register."""
 
     @plgpu.inline_mgpu(
@@ -35,7 +36,7 @@ def load(ref: Any, layout: Any) -> Array:
     return hinted(ref)
 
 
-def prefetch(ref: Any, layout: Any) -> None:
+def prefetch(ref: Ref, layout: Any) -> None:
     """Asks for what a load of `ref` would read to be brought into L2, and does not wait."""
 
     def request(register: Any, pointer: Any) -> Any:

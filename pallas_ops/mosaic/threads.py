@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import (
     LAYOUT,
     THREADS,
@@ -46,7 +47,7 @@ def warp_index() -> Register:
 
 
 def each(value: Array | float) -> Register:
-    """A scalar in every thread. A register stays as it is."""
+    """Puts a scalar in every thread. A register stays as it is."""
     return plgpu.layout_cast(jnp.broadcast_to(value, (THREADS,)), LAYOUT)
 
 
@@ -72,7 +73,7 @@ def synchronize_warp() -> None:
 
 
 def shuffle(x: Register, lane: Register) -> Register:
-    """`x` in another lane of the warp."""
+    """Reads `x` from another lane of the warp."""
     bits = instruction(
         "shfl.sync.idx.b32 $0, $1, $2, 31, -1;",
         lambda x, lane: jnp.take_along_axis(_by_warp(x), _by_warp(lane) % LANES, 1).ravel(),
@@ -83,7 +84,7 @@ def shuffle(x: Register, lane: Register) -> Register:
 
 
 def across_warp(reduction: Literal["min", "max", "add"], x: Register) -> Register:
-    """For int32."""
+    """Gives every lane the reduction of an int32 over its warp."""
 
     def simulate(x: Register) -> Register:
         return getattr(_by_warp(x), "sum" if reduction == "add" else reduction)(1).repeat(LANES)
@@ -134,7 +135,7 @@ def matches(x: Register) -> tuple[Register, Register]:
 
 
 def running_sums(
-    values: Sequence[Register], scratch: Any, add: Callable[[Array, Array], Array] = operator.add
+    values: Sequence[Register], scratch: Ref, add: Callable[[Array, Array], Array] = operator.add
 ) -> list[Register]:
     """The sums before each of a thread's values and after its last, in the order of the threads.
 
@@ -153,12 +154,12 @@ def running_sums(
     return [before, *(add(before, x) for x in own)]
 
 
-def read(ref: Any, index: Index) -> Register:
+def read(ref: Ref, index: Index) -> Register:
     """`ref[index]`, as f32 or int32."""
     return read_run(ref, index, 1)[0]
 
 
-def read_run(ref: Any, index: Index, count: int) -> list[Register]:
+def read_run(ref: Ref, index: Index, count: int) -> list[Register]:
     """`count` elements from `index` on, which is a multiple of `count` from the array's start."""
     *leading, last = index = list(map(each, index))
     if gpu.is_simulated.value:
@@ -181,7 +182,7 @@ def read_run(ref: Any, index: Index, count: int) -> list[Register]:
     return list(map(_widened, gather(ref, index)))
 
 
-def read_words(ref: Any, index: Index, offsets: Sequence[int], count: int) -> list[Register]:
+def read_words(ref: Ref, index: Index, offsets: Sequence[int], count: int) -> list[Register]:
     """The bits of `count` elements, a power of two, from each of `offsets` past `index` on.
 
     They are in global memory and not wanted again later, so the caches give them up first.
@@ -208,12 +209,12 @@ def read_words(ref: Any, index: Index, offsets: Sequence[int], count: int) -> li
     return gather(ref, index)
 
 
-def write(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
+def write(ref: Ref, index: Index, value: Register | int, where: Register | None = None) -> None:
     """`ref[index] = value`, by the threads `where` says."""
     _update(ref, index, value, where, "set")
 
 
-def add(ref: Any, index: Index, value: Register | int, where: Register | None = None) -> None:
+def add(ref: Ref, index: Index, value: Register | int, where: Register | None = None) -> None:
     """`ref[index] += value` atomically, for int32 in shared memory."""
     _update(ref, index, value, where, "add")
 
@@ -254,7 +255,7 @@ def _bits_of(memref: Any) -> Any:
     return ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
 
 
-def _update(ref: Any, index: Index, value: Any, where: Any, how: Literal["set", "add"]) -> None:
+def _update(ref: Ref, index: Index, value: Any, where: Any, how: Literal["set", "add"]) -> None:
     index, value = list(map(each, index)), each(value).astype(ref.dtype)
     where = each(True if where is None else where)
 

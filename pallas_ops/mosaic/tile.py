@@ -14,10 +14,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic import streaming
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.runtime import compat
 
 THREADS = 128
@@ -82,7 +82,7 @@ class Tile:
         """The shape of a value in registers, repeated columns included."""
         return self.rows, pl.cdiv(self.width, self.sweep) * self.sweep
 
-    def read(self, ref: Any) -> Array:
+    def read(self, ref: Ref) -> Array:
         """Loads `[rows, width]`, `[rows, width, 2]`, or `[width]` for every row."""
         if ref.ndim == 1:
             layout = self._layout(2).reduce(0)
@@ -93,16 +93,16 @@ class Tile:
         parts = [load(ref.at[:, columns], self._layout(ref.ndim)) for columns in self._spans]
         return lax.concatenate(parts, 1)
 
-    def prefetch(self, ref: Any) -> None:
+    def prefetch(self, ref: Ref) -> None:
         """Starts the first sweep of `[rows, width]` on its way to L2, if the tile is streamed."""
         if self.is_streamed:
             streaming.prefetch(ref.at[:, : self.sweep], self._layout(2))
 
-    def load(self, ref: Any) -> Array:
+    def load(self, ref: Ref) -> Array:
         """`read`, widened to f32."""
         return self.read(ref).astype(jnp.float32)
 
-    def store(self, ref: Any, value: Array) -> None:
+    def store(self, ref: Ref, value: Array) -> None:
         """Stores `[rows, width]` or `[rows, width, 2]`, rounded to the dtype of `ref`."""
         value, start = plgpu.layout_cast(value.astype(ref.dtype), self._layout(ref.ndim)), 0
         for columns in self._spans:
@@ -114,10 +114,10 @@ class Tile:
         for start in range(0, self.shape[1], self.sweep):
             yield min(start, self.width - self.sweep), value[:, start : start + self.sweep]
 
-    def read_per_row(self, ref: Any) -> Array:
+    def read_per_row(self, ref: Ref) -> Array:
         return _load(ref, self._layout(2).reduce(1))
 
-    def store_per_row(self, ref: Any, value: Array) -> None:
+    def store_per_row(self, ref: Ref, value: Array) -> None:
         compat.store(ref, plgpu.layout_cast(value, self._layout(2).reduce(1)))
 
     def per_row(self, scalar: Array) -> Array:
@@ -175,7 +175,7 @@ class Tile:
         return layout.reduce(2) if self.is_paired and rank == 2 else layout
 
 
-def _load(ref: Any, layout: Any) -> Array:
+def _load(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
@@ -194,14 +194,11 @@ def _layout(rows: int, lanes: int, vector: int, is_paired: bool) -> Any:
     if is_paired:
         tiles = [(*tile, 2) for tile in tiles] + [(2,)]
         warp_dims, lane_dims = (-9, -8), (-6, -5)
-    layout = mgpu.TiledLayout(
+    return compat.tiled_layout(
         plgpu.Tiling(tuple(tiles)),
         warp_dims=(*_replicated(THREADS // WARP // warps), *warp_dims),
         lane_dims=(*_replicated(WARP // (warp_rows * warp_lanes)), *lane_dims),
-        vector_dim=-1,
-        _check_canonical=False,
-    ).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+    )
 
 
 def _replicated(times: int) -> list[Any]:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_ops.mosaic.fp8 import Scales, needs_fp8
+from pallas_ops.mosaic.fp8 import Scales
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, Scalar, View, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.nvfp4 import BLOCK, E2M1_MAX, divide
@@ -93,7 +93,7 @@ def _from_e2m1(top: Array) -> Array:
 
 def refuses(x: Array, *others: Any, **options: Any) -> str | None:
     """`x` is the values or their packed bytes. Blocks are counted in 32 bits."""
-    return "an array has 2**33 or more elements" if x.size >= 2**33 else needs_fp8()
+    return "an array has 2**33 or more elements" if x.size >= 2**33 else None
 
 
 def quantize_nvfp4(x: Array, global_scale: Array) -> tuple[Array, Array]:

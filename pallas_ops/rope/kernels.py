@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.mosaic import fp8, streaming
+from pallas_ops.mosaic import streaming
 from pallas_ops.mosaic.launch import launch, real_rows_from, share_blocks, split_index
 from pallas_ops.mosaic.tile import THREADS, Tile, is_small, vector_length
 from pallas_ops.references.quant import saturating_cast
 from pallas_ops.runtime import Padding, compat
+from pallas_ops.runtime.gpu import FROM_ADA
 
 _SMALL_TOKEN = 4096  # Bytes. Blocks that each read a part of so few leave memory waiting.
 
@@ -82,7 +83,7 @@ def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
     if any(x.size == 0 for x in (k, *others)):
         return "an argument is empty"
     writes_fp8 = any(x.dtype.itemsize == 1 for x in others)
-    return fp8.needs_fp8() if writes_fp8 else None
+    return FROM_ADA.refusal("converting FP8") if writes_fp8 else None
 
 
 def unsupported_split(qkv: Any, *others: Any, eps: float, interleaved: bool) -> str | None:

@@ -10,11 +10,15 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_ops.runtime import gpu
-from pallas_ops.runtime.op import Call, Kernel, Op
+from pallas_ops.runtime.op import KERNEL_NAMES, Call, Kernel, Op
 
-Implementation = Literal["pallas", "cuda", "triton", "xla", "interpret"]
-Stage = Literal["trace", "compile", "export"]
+Kind = Literal["pallas", "cuda", "triton", "xla", "interpret"]
+
+Implementation = Kind | str
+"""A kind of implementation, or a kind and one kernel's name, as in "pallas:sm90"."""
+
+Stage = Literal["trace", "explain", "compile", "export"]
+"""When the choice is made. While a call is traced, the GPU that will run it is not yet known."""
 
 _default = jax.make_user_context(None)
 
@@ -23,11 +27,15 @@ class FallbackWarning(UserWarning):
     """A call on a GPU ran on the reference because no kernel could take it."""
 
 
+class UnavailableError(ValueError):
+    """The requested kernel takes the call, but needs another card or something not installed."""
+
+
 @dataclass(frozen=True)
 class Choice:
-    """An implementation, its kernel (None for the reference), and why it was chosen."""
+    """A kind of implementation, its kernel (None for the reference), and why it was chosen."""
 
-    name: str
+    kind: str
     kernel: Kernel | None
     reason: str
     is_fallback: bool = False
@@ -36,8 +44,8 @@ class Choice:
 def implementation(name: Implementation | None) -> AbstractContextManager[Any]:
     """Makes `name` the default `implementation=` of every op traced inside the `with` block.
 
-    Ops with no kernel of that kind use the reference. The setting is part of the `jit` cache key,
-    so the same jitted model can be run under several.
+    An op with no kernel of that name uses another of the same kind, or else its reference. The
+    setting is part of the `jit` cache key, so the same jitted model can be run under several.
 
     >>> with po.implementation("xla"):
     ...     baseline = model(tokens)
@@ -49,47 +57,56 @@ def implementation(name: Implementation | None) -> AbstractContextManager[Any]:
 def requested(op: Op, name: str | None) -> str | None:
     """The implementation that a call asks for, by its argument or by the enclosing default."""
     _check_name(op.name, name)
-    if name is None and _default.value is not None:
-        return _default.value if _kernels(op, _default.value) else "xla"
-    return name
+    if name is not None or _default.value is None:
+        return name
+    choices = _default.value, _default.value.partition(":")[0]
+    return next((choice for choice in choices if _kernels(op, choice)), "xla")
 
 
-def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage = "trace") -> Choice:
+def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Choice:
     """The implementation of `call` on `platform`. Raises if it asks for one that cannot run."""
     name, arrays = call.implementation, call.operands(types).arrays
     if name == "xla":
         return Choice("xla", None, "requested")
     if name is not None and not _kernels(call.op, name):
-        raise _cannot_run(call, f"the op has no {name} kernel")
+        own = ", ".join(map(str, call.op.kernels)) or "none"
+        raise ValueError(_cannot_run(call, f"the op has no {name} kernel (it has {own})"))
     if not call.op.kernels:
         return Choice("xla", None, "the op needs no kernel")
     if platform != "cuda" and name is None:
         return Choice("xla", None, f"kernels need an NVIDIA GPU, not {platform}")
-    if platform != "cuda" and name != "interpret":
-        raise _cannot_run(
-            call,
+    if platform != "cuda" and not call.is_interpreted:
+        reason = (
             f"it needs an NVIDIA GPU, and the program is lowered for {platform} "
-            '(implementation="interpret" simulates a Pallas kernel on the CPU)',
+            '(implementation="interpret" simulates a Pallas kernel on the CPU)'
         )
+        raise ValueError(_cannot_run(call, reason))
     if any(size == 0 for size in arrays[0].shape):
         return Choice("xla", None, "the input is empty")
 
-    refusals, losses = [], []
+    refusals, losses, error = [], [], ValueError
     for kernel in _kernels(call.op, name):
         if refusal := _refusal_of_any_kernel(types):
             refusals.append(refusal)
         elif name is None and (loss := call.apply(kernel.loses, arrays)):
             losses.append(loss)
-        elif refusal := call.apply(kernel.refuses, arrays) or _failure_to_load(kernel, stage):
+        elif refusal := call.apply(kernel.refuses, arrays):
             refusals.append(refusal)
+        elif stage != "trace" and not call.is_interpreted and (refusal := kernel.unavailable()):
+            refusals.append(refusal)
+            error = UnavailableError
+        elif refusal := _failure_to_load(kernel, stage):
+            refusals.append(refusal)
+        elif name is None:
+            return Choice(kernel.kind, kernel, "the fastest that fits")
         else:
-            reason = "the fastest that fits" if name is None else "requested"
-            return Choice(name or kernel.kind, kernel, reason)
+            return Choice(name.partition(":")[0], kernel, "requested")
+    reasons = "; ".join(dict.fromkeys(refusals))
     if name is not None:
-        raise _cannot_run(call, "; ".join(refusals))
+        raise error(_cannot_run(call, reasons))
     if losses:
         return Choice("xla", None, losses[0])
-    return Choice("xla", None, f"no kernel can take it: {'; '.join(refusals)}", is_fallback=True)
+    return Choice("xla", None, f"no kernel can take it: {reasons}", is_fallback=True)
 
 
 @functools.cache
@@ -103,8 +120,8 @@ def warn_once(op_name: str, reason: str) -> None:
 
 
 def _kernels(op: Op, name: str | None) -> list[Kernel]:
-    kind = "pallas" if name == "interpret" else name
-    return [kernel for kernel in op.kernels if kind in (None, kernel.kind)]
+    wanted = name and name.replace("interpret", "pallas", 1)
+    return [kernel for kernel in op.kernels if wanted in (None, kernel.kind, str(kernel))]
 
 
 def _refusal_of_any_kernel(types: Sequence[Any]) -> str | None:
@@ -112,24 +129,26 @@ def _refusal_of_any_kernel(types: Sequence[Any]) -> str | None:
         return "a shape is symbolic"
     if any(t.ndim and max(math.prod(t.shape[:-1]), t.shape[-1]) >= 2**31 for t in types):
         return "an array has 2**31 or more rows or columns"
-    return gpu.needs(gpu.AMPERE, "every kernel")
+    return None
 
 
 def _failure_to_load(kernel: Kernel, stage: Stage) -> str | None:
-    if kernel.load is None or stage == "trace":
+    if kernel.load is None or stage in ("trace", "explain"):
         return None
     if stage == "export":
         return f"an exported program cannot hold a {kernel.kind} kernel"
     return kernel.load()
 
 
-def _cannot_run(call: Call, reason: str) -> ValueError:
-    return ValueError(
-        f"{call.op.name}: implementation={call.implementation!r} cannot take this call: {reason}"
-    )
+def _cannot_run(call: Call, reason: str) -> str:
+    return f"{call.op.name}: implementation={call.implementation!r} cannot take this call: {reason}"
 
 
 def _check_name(where: str, name: str | None) -> None:
-    names = get_args(Implementation)
-    if name is not None and name not in names:
-        raise ValueError(f"{where}: implementation must be None or one of {names}, got {name!r}")
+    kinds, kernels = get_args(Kind), sorted(KERNEL_NAMES)
+    is_kernel = isinstance(name, str) and name.replace("interpret:", "pallas:", 1) in kernels
+    if name is not None and name not in kinds and not is_kernel:
+        raise ValueError(
+            f"{where}: implementation must be None or one of {kinds}, or one of the kernels "
+            f"{tuple(kernels)}, got {name!r}"
+        )

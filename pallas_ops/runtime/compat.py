@@ -1,5 +1,6 @@
 """Everything that differs between the supported versions of JAX, is private to it, or is a bug."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from jax import Array, lax
 from jax._src import core, dispatch, xla_bridge
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
@@ -18,18 +20,25 @@ INTERPRETER_THREADS = 10
 _EVICT_FIRST = 0x12F0 << 48  # What PTX's `createpolicy` gives for it on Hopper.
 
 
+def _integer_in(variable: str) -> int | None:
+    """The value of an environment variable. Like XLA, it ignores one that is no integer."""
+    try:
+        return int(os.environ.get(variable, ""))
+    except ValueError:
+        return None
+
+
 def _reserve_threads() -> int:
     """The size of XLA's pool on the CPU, which is raised here if it is small and yet to be made.
 
     Each simulated warp that waits at a barrier may hold one of its threads, so too few deadlock.
     """
+    if (chosen := _integer_in("PJRT_NPROC")) is not None:
+        return chosen
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1)
-    if (
-        threads >= INTERPRETER_THREADS
-        or "PJRT_NPROC" in os.environ
-        or xla_bridge.backends_are_initialized()
-    ):
+    threads = _integer_in("NPROC")
+    threads = cores or 1 if threads is None else threads
+    if threads >= INTERPRETER_THREADS or xla_bridge.backends_are_initialized():
         return threads
     os.environ["PJRT_NPROC"] = str(INTERPRETER_THREADS)
     return INTERPRETER_THREADS
@@ -46,8 +55,31 @@ def store(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
+def ref_union(*refs: Any) -> Any:
+    """Scratch memory that has several names. JAX 0.12.2 moved the class to `jax.pallas`."""
+    pallas = importlib.util.find_spec("jax.pallas") and importlib.import_module("jax.pallas")
+    return (getattr(pallas, "RefUnion", None) or plgpu.RefUnion)(*refs)
+
+
+def wgmma_array(registers: Any, shape: tuple[int, int]) -> Any:
+    """Inside `inline_mgpu`, a float matrix in `wgmma`'s layout, from a thread's registers."""
+    registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+
+def tiled_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:
+    """A register layout whose last axis is the vector, from axes that may have a length of 1."""
+    layout = mgpu.TiledLayout(
+        tiling, warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1, _check_canonical=False
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
 def read_only_ref() -> Any:
-    """For `inline_mgpu`. JAX 0.12 assumes a write unless told, and 0.11 cannot be told."""
+    """The type of a ref that `inline_mgpu` only reads.
+
+    JAX 0.12 assumes a write unless it is told otherwise, and 0.11 cannot be told.
+    """
     options: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**options)
 
@@ -81,8 +113,23 @@ def is_exporting(lowering_context: Any) -> bool:
     return lowering_context.module_context.lowering_parameters.for_export
 
 
+def target_gpu(lowering_context: Any) -> Any:
+    """A GPU that the program being lowered will run on, or None if it names none.
+
+    Under an abstract mesh only the backend is known. The default device then stands if it is a GPU.
+    """
+    context = lowering_context.module_context
+    mesh = getattr(context.axis_context, "mesh", None)
+    devices = getattr(context.axis_context, "device_assignment", None) or ()
+    if isinstance(mesh, jax.sharding.Mesh):
+        devices = tuple(mesh.devices.flat)
+    if not devices and context.backend is not None:
+        devices = get_default_device(), *context.backend.devices()
+    return next((device for device in devices if device.platform == "gpu"), None)
+
+
 def needs_devices_to_lower(primitive: Primitive) -> None:
-    """Lets the lowering rule of `primitive` use `custom_partitioning`."""
+    """Lets the lowering rule of `primitive` see its devices, and use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 

@@ -1,24 +1,24 @@
 """`po.explain`: which implementation each op of a function runs on, and why."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.backend import get_backend, get_default_device
+from jax.extend.backend import get_default_device
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from pallas_ops.runtime import gpu
 from pallas_ops.runtime.checks import Check
-from pallas_ops.runtime.choice import choose
+from pallas_ops.runtime.choice import Choice, choose
 from pallas_ops.runtime.primitive import op_p
 
 _TRACED = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
-class Decision(NamedTuple):
-    """One row of an `Explanation`. `calls` counts a call in a loop body once."""
-
+class _Row(NamedTuple):
     op: str
     shapes: str
     implementation: str
@@ -27,18 +27,39 @@ class Decision(NamedTuple):
     calls: int
 
 
+class Decision(_Row):
+    """One row of an `Explanation`. It unpacks as its first six attributes.
+
+    Attributes:
+      calls: How often the function makes this call. One in a loop body counts once.
+      kernel: The name that picks the kernel in `implementation=`, or None for the reference.
+      architectures: The cards that the kernel is offered on, such as "sm_90" or "sm_80+".
+    """
+
+    kernel: str | None = None
+    architectures: str | None = None
+
+
 class Explanation(tuple[Decision, ...]):
     """The decisions for a function's distinct calls, in program order. It prints as a table."""
 
     def __repr__(self) -> str:
-        rows = [(d.op, str(d.calls), d.shapes, d.implementation, d.reason) for d in self]
+        def why(d: Decision) -> str:
+            return f"{d.reason}: {d.kernel}, for {d.architectures}" if d.kernel else d.reason
+
+        rows = [(d.op, str(d.calls), d.shapes, d.implementation, why(d)) for d in self]
         return format_table([("op", "calls", "shapes", "implementation", "why"), *rows])
 
 
 def explain(
-    fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **kwargs: Any
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    platform: str | None = None,
+    arch: str | None = None,
+    **kwargs: Any,
 ) -> Explanation:
-    """Lists the ops that `fn(*args, **kwargs)` calls: shapes, the implementation, and why.
+    """Lists the ops that `fn(*args, **kwargs)` calls: shapes, the kernel, and why.
 
     Nothing is compiled or run. Arrays and `jax.ShapeDtypeStruct`s in the arguments are traced,
     and every other value reaches `fn` as it is.
@@ -46,7 +67,13 @@ def explain(
     Args:
       platform: "cuda", "cpu", "rocm" or "tpu". By default, where the arguments live. "cuda" on
         a machine without a GPU answers for a Hopper card.
+      arch: An NVIDIA architecture such as "sm_80", to answer for a card that need not be there.
+        If `fn` has a parameter of this name, any other value is passed on to it.
     """
+    check, capability = Check("explain"), gpu.parse_architecture(str(arch))
+    if arch is not None and capability is None:
+        check.that(_takes_arch(fn), "arch", 'name an architecture, such as "sm_80"', repr(arch))
+        kwargs["arch"] = arch
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, _TRACED)}
 
@@ -54,10 +81,17 @@ def explain(
         args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         return fn(*args, **kwargs)
 
-    platform = platform or _platform_of(leaves)
-    Check("explain").one_of("platform", platform, ("cuda", "cpu", "rocm", "tpu"))
-    decisions = Counter(_decisions(jax.make_jaxpr(with_arrays)(arrays).jaxpr, platform))
-    return Explanation(row._replace(calls=calls) for row, calls in decisions.items())
+    device = _device_of(leaves)
+    platform = platform or ("cuda" if capability else _platform_of(device))
+    check.one_of("platform", platform, ("cuda", "cpu", "rocm", "tpu"))
+    check.that(platform == "cuda" or not capability, "platform", 'be "cuda" with arch', platform)
+    jaxpr = jax.make_jaxpr(with_arrays)(arrays).jaxpr
+    with (
+        jax.default_device(device if device.platform == "gpu" else get_default_device()),
+        gpu.assumed_capability(capability),
+    ):
+        calls = Counter(_choices(jaxpr, platform))
+    return Explanation(_decision(*call, count) for call, count in calls.items())
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -65,22 +99,37 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _decisions(jaxpr: Jaxpr, platform: str) -> Iterator[Decision]:
+def _choices(jaxpr: Jaxpr, platform: str) -> Iterator[tuple[str, str, Choice]]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is op_p:
             call, types = eqn.params["call"], [var.aval for var in eqn.invars]
-            chosen = choose(call, types, platform)
             shapes = " ".join(t.str_short(short_dtypes=True) for t in types)
-            yield Decision(call.op.name, shapes, chosen.name, chosen.reason, chosen.is_fallback, 1)
+            yield call.op.name, shapes, choose(call, types, platform, "explain")
         for inner in jaxprs_in_params(eqn.params):
-            yield from _decisions(inner, platform)
+            yield from _choices(inner, platform)
 
 
-def _platform_of(leaves: Sequence[Any]) -> str:
+def _decision(op: str, shapes: str, chosen: Choice, calls: int) -> Decision:
+    decision = Decision(op, shapes, chosen.kind, chosen.reason, chosen.is_fallback, calls)
+    if chosen.kernel is not None:
+        decision.kernel = f"{chosen.kind}:{chosen.kernel.name}"
+        decision.architectures = str(chosen.kernel.architectures)
+    return decision
+
+
+def _takes_arch(fn: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(fn).parameters.values()
+    return any(p.name == "arch" or p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def _device_of(leaves: Sequence[Any]) -> Any:
     concrete = (
         x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     )
-    device = next((next(iter(x.devices())) for x in concrete if x.committed), get_default_device())
+    return next((next(iter(x.devices())) for x in concrete if x.committed), get_default_device())
+
+
+def _platform_of(device: Any) -> str:
     if device.platform != "gpu":
         return device.platform
-    return "cuda" if "cuda" in get_backend("gpu").platform_version.lower() else "rocm"
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"

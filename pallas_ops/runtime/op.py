@@ -1,15 +1,19 @@
 """The declaration of an op, and the description of one call to it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
 
 from pallas_ops.runtime.axes import Axes, Labels
+from pallas_ops.runtime.gpu import FROM_AMPERE, Architectures
 
 Objection = Callable[..., str | None]
-"""Takes the reference's arguments, as shapes and dtypes, and returns a reason or None."""
+"""A function of the reference's arguments, as shapes and dtypes, that gives a reason or None."""
+
+KERNEL_NAMES: set[str] = set()
+"""The full name, such as "pallas:sm90", of every kernel that has been declared."""
 
 
 def _no_objection(*arrays: Any, **options: Any) -> None:
@@ -23,10 +27,14 @@ class Kernel:
     Attributes:
       run: Takes the reference's arguments, and `padding=` if the op declares `pad_with`.
       refuses: Why the kernel cannot take a call. The answer must not depend on the length of an
-        independent axis, since sharding shortens those after the choice is made.
+        independent axis, unless a shorter one is never refused: sharding shortens those.
       loses: Why XLA is faster on a call. Only the default choice heeds it, and first.
       load: For a kernel that is compiled outside JAX. It is called when a program is lowered, and
         returns why it failed, or None. Such a kernel cannot travel in an exported program.
+      architectures: The cards that the kernel is offered on.
+      name: What tells it from the op's other kernels in `implementation="KIND:NAME"`. The default
+        is its oldest architecture, such as "sm80".
+      missing: What the kernel needs that is not installed, or None.
     """
 
     kind: Literal["pallas", "cuda", "triton"]
@@ -34,6 +42,21 @@ class Kernel:
     refuses: Objection = _no_objection
     loses: Objection = _no_objection
     load: Callable[[], str | None] | None = None
+    _: KW_ONLY
+    architectures: Architectures = FROM_AMPERE
+    name: str = ""
+    missing: Callable[[], str | None] = _no_objection
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.name or "sm{}{}".format(*self.architectures.oldest))
+        KERNEL_NAMES.add(str(self))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+    def unavailable(self) -> str | None:
+        """Why the kernel can run no call at all on this card and this installation."""
+        return self.architectures.refusal(str(self)) or self.missing()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +92,24 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """The static half of a call. With the flat operands, it is all that a rule is given."""
+    """The static half of a call. With the flat operands, it is all that a rule is given.
+
+    Attributes:
+      is_shard: Whether the call is one device's part of another, and must not be split again.
+    """
 
     op: Op
     options: tuple[tuple[str, Any], ...]
     implementation: str | None
     tree: Any
+    is_shard: bool = False
 
     def __repr__(self) -> str:
         return self.op.name
+
+    @property
+    def is_interpreted(self) -> bool:
+        return (self.implementation or "").startswith("interpret")
 
     def operands(self, flat: Sequence[Any]) -> Operands:
         return jax.tree.unflatten(self.tree, flat)

@@ -7,6 +7,7 @@ lowering, when the platform is known.
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -76,12 +77,12 @@ def _result_types(*types: Any, call: Call) -> tuple[Sequence[Any], Any]:
         if any(out is not None for out in operands.out):
             results = jax.tree.leaves(call.apply(call.op.reference, operands.arrays))
             Check(call.op.name).out_matches(operands.out, results)
-        if call.implementation == "interpret":  # The interpreter's effect, to be declared here.
+        if call.is_interpreted:  # The interpreter's effect, to be declared here.
             io_callback(lambda: None, None, ordered=True)
         return padded_reference(call, *flat)
 
     if call.implementation is not None:
-        choice.choose(call, types, "cuda")  # Refuse now what no platform would accept.
+        choice.choose(call, types, "cuda", "trace")  # Refuse now what no platform would accept.
     jaxpr = jax.make_jaxpr(trace)(*types)
     return [t.update(weak_type=False) for t in jaxpr.out_avals], jaxpr.effects
 
@@ -143,13 +144,21 @@ def _vmap(
 def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
     operands = call.operands(flat)
     padding = {"padding": padding_of(call, operands)} if call.op.pad_with else {}
-    mode = gpu.simulated() if call.implementation == "interpret" else contextlib.nullcontext()
-    with mode, jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+    with gpu.simulated() if call.is_interpreted else contextlib.nullcontext():
         return compat.unsliced(jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding)))
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:
+    """Makes the program's GPU the default device, which is where Mosaic GPU looks for it too."""
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+    device = compat.target_gpu(ctx) if platform == "cuda" else None
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        return _lower_choice(ctx, values, call, platform)
+
+
+def _lower_choice(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], call: Call, platform: str
+) -> Any:
     types: Sequence[Any] = ctx.avals_in
     stage: choice.Stage = "export" if compat.is_exporting(ctx) else "compile"
     chosen = choice.choose(call, types, platform, stage)
@@ -159,15 +168,24 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: st
         return mlir.lower_fun(functools.partial(padded_reference, call))(ctx, *values)
 
     kernel = functools.partial(_run_kernel, chosen.kernel, call)
+    may_be_split = not (call.is_interpreted or call.is_shard)
 
     def run(*flat: Array) -> Sequence[Array]:
-        if chosen.name != "interpret" and sharding.is_automatic(ctx.module_context.axis_context):
-            return sharding.over_automatic_axes(kernel, call, flat)
+        if may_be_split and sharding.is_automatic(ctx.module_context.axis_context):
+            # Each shard is lowered later, and picks the kernel of this kind that suits its shape.
+            shard = replace(call, implementation=call.implementation or chosen.kind, is_shard=True)
+            return sharding.over_automatic_axes(
+                functools.partial(op_p.bind, call=shard), call, flat
+            )
         return kernel(*flat)
 
     # A kernel sees one device's arrays, and cannot take refs that are typed as varying over a mesh.
     local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in types])
-    with jax.enable_x64(False):
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         results = mlir.lower_fun(run)(local, *values)
     ctx.set_tokens_out(local.tokens_out)
     return results

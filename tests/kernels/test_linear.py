@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pallas_ops.quant.matmul import tiling
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, F16, Case, normal
 from pallas_ops.quant.cases import linear_product
-from pallas_ops.quant.matmul import tiling
 from pallas_ops.runtime import gpu
 from tests.support import assert_same_bits, random
 

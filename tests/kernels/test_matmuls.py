@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pallas_ops.quant.matmul import tiling
+from pallas_ops.quant.matmul.tiling import Tiling
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.quant import cases
-from pallas_ops.quant.matmul import tiling
-from pallas_ops.quant.matmul.tiling import Tiling
 from tests.checkpoints import gptq_tensors, random_layer
 from tests.support import assert_agree, assert_same_bits, golden, random
 

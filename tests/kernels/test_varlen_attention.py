@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
+from pallas_ops.attention.tiles import Tile, longest_first, tiles_of
 
 import pallas_ops as po
 from pallas_ops.attention.cases import packed
-from pallas_ops.attention.tiles import Tile, longest_first, tiles_of
 from pallas_ops.check.case import BF16, F32, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.check.compare import error_of_averages

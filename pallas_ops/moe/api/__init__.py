@@ -1,6 +1,6 @@
 """The public functions of the moe family: routing tokens, and applying their experts."""
 
-from pallas_ops.moe.api.experts import fused_moe, grouped_matmul, shared_expert_gate
+from pallas_ops.moe.api.experts import fused_moe, shared_expert_gate
 from pallas_ops.moe.api.routing import (
     ExpertSort,
     grouped_topk,
@@ -12,7 +12,6 @@ from pallas_ops.moe.api.routing import (
 __all__ = [
     "ExpertSort",
     "fused_moe",
-    "grouped_matmul",
     "grouped_topk",
     "router_gemm",
     "shared_expert_gate",

@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.moe import gate, layer, matmul
+from pallas_ops.gemm.api import checked_matrices
+from pallas_ops.moe import gate, layer
 from pallas_ops.references import moe as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.gpu import HOPPER_ONLY
 
 _GATE = Op(
     references.shared_expert_gate,
@@ -40,47 +42,9 @@ def shared_expert_gate(
     return dispatch(_GATE, *arrays, num_rows=num_rows, out=out, implementation=implementation)
 
 
-def _matrices(check: Check, name: str, value: ArrayLike, x: Array) -> Array:
-    matrices = check.floats(name, value, dtypes=[x.dtype])
-    fits = matrices.ndim == 3 and matrices.shape[2] == x.shape[-1] and matrices.size > 0
-    needs = f"be [experts, out, {x.shape[-1]}], and not empty"
-    check.that(fits, name, needs, f"shape {matrices.shape}")
-    return matrices
-
-
-_GROUPED_MATMUL = Op(
-    references.grouped_matmul,
-    (Kernel("pallas", matmul.grouped_matmul, matmul.refuses),),
-    axes="...mK, eNK, ...e -> ...mN",
-)
-
-
-def grouped_matmul(
-    x: ArrayLike,
-    weights: ArrayLike,
-    group_sizes: ArrayLike,
-    *,
-    implementation: Implementation | None = None,
-) -> Array:
-    """`x[rows of group e] @ weights[e].T`, for groups that lie end to end.
-
-    The matrix of an empty group is not read. Rows after the last group give zeros.
-
-    Args:
-      x: `[..., M, K]`. The result is `[..., M, N]`.
-      weights: `[E, N, K]`, with the dtype of `x`.
-      group_sizes: `[..., E]`. A negative size counts as 0, and the groups end at row M.
-    """
-    check = Check("grouped_matmul")
-    x = check.floats("x", x, min_rank=2)
-    weights = _matrices(check, "weights", weights, x)
-    sizes = check.integers("group_sizes", group_sizes, shape=(*x.shape[:-2], len(weights)))
-    return dispatch(_GROUPED_MATMUL, x, weights, sizes, implementation=implementation)
-
-
 _FUSED_MOE = Op(
     references.fused_moe,
-    (Kernel("pallas", layer.fused_moe, layer.refuses),),
+    (Kernel("pallas", layer.fused_moe, layer.refuses, architectures=HOPPER_ONLY),),
     axes="...h, ...k, ...k, Egh, Ehi, E -> ...h",
 )
 
@@ -115,7 +79,7 @@ def fused_moe(
     needs = f"have one or more slots after the leading axes of x, {x.shape[:-1]}"
     check.that(fits, "weights", needs, f"shape {weights.shape}")
     ids = check.integers("ids", ids, shape=weights.shape)
-    gate_up = _matrices(check, "gate_up", gate_up, x)
+    gate_up = checked_matrices(check, "gate_up", gate_up, x)
     count, rows, width = gate_up.shape
     check.that(rows % 2 == 0, "gate_up", "have an even number of rows", f"shape {gate_up.shape}")
     down = check.floats("down", down, shape=(count, width, rows // 2), dtypes=[x.dtype])

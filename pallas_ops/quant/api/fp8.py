@@ -4,12 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic.fp8 import needs_fp8, scales_shape
+from pallas_ops.mosaic.fp8 import scales_shape
 from pallas_ops.mosaic.rowwise import too_few_elements
 from pallas_ops.quant import fp8
 from pallas_ops.references import quant as references
 from pallas_ops.references.quant import FP8_BLOCK
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.gpu import FROM_ADA
 
 
 def _check_blocks(check: Check, name: str, x: Array) -> None:
@@ -19,7 +20,7 @@ def _check_blocks(check: Check, name: str, x: Array) -> None:
 
 _QUANTIZE_FP8 = Op(
     references.quantize_fp8,
-    (Kernel("pallas", fp8.quantize_fp8, refuses=needs_fp8),),
+    (Kernel("pallas", fp8.quantize_fp8, architectures=FROM_ADA),),
     axes=lambda x, transpose_scales: (
         "...Td -> ...Td, ...gT" if transpose_scales else "...d -> ...d, ...g"
     ),
@@ -66,7 +67,7 @@ _DEQUANTIZE_FP8 = Op(
         Kernel(
             "pallas",
             fp8.dequantize_fp8,
-            refuses=needs_fp8,
+            architectures=FROM_ADA,
             loses=lambda q, *_, **__: too_few_elements(q.size),
         ),
     ),

@@ -10,14 +10,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic import hopper
 from pallas_ops.quant import groups
-from pallas_ops.quant.api.linear import checked_ending
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
-from pallas_ops.quant.matmul import marlin
 from pallas_ops.references import marlin as references
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
-from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
+from pallas_ops.runtime import Check, Implementation, exportable
 
 _static = partial(field, default=None, kw_only=True, metadata={"static": True})
 
@@ -157,7 +154,7 @@ class MarlinWeight:
     def dequantize(self, dtype: DTypeLike) -> Array:
         """The `[K, N]` matrix, computed in f32 and rounded once."""
         check = Check("MarlinWeight.dequantize")
-        arrays, shape = _checked(check, self)
+        arrays, shape = checked_marlin(check, self)
         return _dequantize(*arrays, shape=shape, dtype=check.dtype("dtype", dtype))
 
     def partition_specs(self, rows: Any = None, columns: Any = None) -> Self:
@@ -205,53 +202,8 @@ def _padded(matrix: Array, rows: int, columns: int) -> Array:
     return jnp.pad(matrix, [(0, rows - len(matrix)), (0, columns - matrix.shape[1])])
 
 
-def _axes(*arrays: Any, group_size: int | None, rows: Any, columns: Any, gated: bool) -> str:
-    """K and N may be split unless the weight is gated, or padded or reordered along them.
-
-    Nor may K with a residual, which each shard would add.
-    """
-    is_whole = rows or gated or arrays[-1] is not None
-    k, tiles, group = "kag" if is_whole else "KKK" if group_size else "KKg"
-    n, strips = "nb" if columns or gated else "NN"
-    by_group = f"{group}{strips}c"
-    return f"...{k}, {tiles}{strips}w, {by_group}, {by_group}, k, ...{n} -> ...{n}"
-
-
-_MATMUL = Op(
-    references.marlin_matmul, (Kernel("pallas", marlin.marlin_matmul, hopper.refuses),), _axes
-)
-
-
-def marlin_matmul(
-    x: ArrayLike,
-    weight: MarlinWeight,
-    *,
-    gated: bool = False,
-    residual: ArrayLike | None = None,
-    implementation: Implementation | None = None,
-) -> Array:
-    """`x @ W` in the dtype of `x`, summed in f32 in a fixed order.
-
-    `W` is `weight.dequantize(x.dtype)`, with the scales first rounded to that dtype too.
-
-    Args:
-      x: `[..., K]`. The kernel takes bf16 and f16.
-      weight: `[K, N]`.
-      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
-      residual: Add this, which has the shape and dtype of the result, before rounding.
-    """
-    check = Check("marlin_matmul")
-    check.instance("weight", weight, MarlinWeight)
-    x, (arrays, shape) = check.floats("x", x), _checked(check, weight)
-    needs = f"have {shape[0]} columns, for a weight of shape {shape}"
-    check.that(x.shape[-1] == shape[0], "x", needs, f"shape {x.shape}")
-    options = {name: getattr(weight, name) for name in ("group_size", "rows", "columns")}
-    options["gated"], residual = checked_ending(check, x, shape[1], gated, residual)
-    return dispatch(_MATMUL, x, *arrays, residual, **options, implementation=implementation)
-
-
-def _checked(check: Check, weight: MarlinWeight) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """Its arrays and its shape. A shard that is cut through padding or a group fails here."""
+def checked_marlin(check: Check, weight: MarlinWeight) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Returns its arrays and its shape. A shard cut through padding or a group fails here."""
     qweight = check.bits("weight.qweight", weight.qweight, jnp.int32)
     is_one = qweight.ndim == 3 and qweight.shape[-1] in (128, 256) and qweight.size > 0
     needs = "have shape [K / 16, N / 64, 128 or 256] (use vmap or scan for a stack)"

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.mosaic import hopper
 from pallas_ops.quant import nvfp4
-from pallas_ops.quant.api.linear import checked_ending
-from pallas_ops.quant.matmul import nvfp4 as matmul
 from pallas_ops.references import nvfp4 as references
 from pallas_ops.references.nvfp4 import BLOCK, SWIZZLE_COLUMNS, SWIZZLE_ROWS
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
+from pallas_ops.runtime.gpu import FROM_ADA
 
 _SCALE_DTYPES = (jnp.float8_e4m3fn, jnp.uint8)
 
@@ -44,7 +42,7 @@ class NVFP4Array:
 
 _QUANTIZE = Op(
     references.quantize_nvfp4,
-    (Kernel("pallas", nvfp4.quantize_nvfp4, refuses=nvfp4.refuses),),
+    (Kernel("pallas", nvfp4.quantize_nvfp4, refuses=nvfp4.refuses, architectures=FROM_ADA),),
     axes="...k, -> ...p, ...s",
 )
 
@@ -83,7 +81,7 @@ def quantize_nvfp4(
 
 _DEQUANTIZE = Op(
     references.dequantize_nvfp4,
-    (Kernel("pallas", nvfp4.dequantize_nvfp4, refuses=nvfp4.refuses),),
+    (Kernel("pallas", nvfp4.dequantize_nvfp4, refuses=nvfp4.refuses, architectures=FROM_ADA),),
     axes="...p, ...s, -> ...k",
 )
 
@@ -93,51 +91,12 @@ def dequantize_nvfp4(
 ) -> Array:
     """`e2m1(code) * (scale / global_scale)` in `dtype`, with the shape `array.shape`."""
     check = Check("dequantize_nvfp4")
-    arrays, dtype = _checked(check, "array", array), check.dtype("dtype", dtype)
+    arrays, dtype = checked_nvfp4(check, "array", array), check.dtype("dtype", dtype)
     return dispatch(_DEQUANTIZE, *arrays, dtype=dtype, implementation=implementation)
 
 
-def _matmul_axes(*arrays: Any, gated: bool) -> str:
-    k, codes, scales = "KKK" if arrays[-1] is None and not gated else "kps"
-    rows, n = "gn" if gated else "NN"
-    return f"...{k}, {rows}{codes}, {rows}{scales}, , ...{n} -> ...{n}"
-
-
-_MATMUL = Op(
-    references.nvfp4_matmul,
-    (Kernel("pallas", matmul.nvfp4_matmul, refuses=hopper.refuses),),
-    axes=_matmul_axes,
-)
-
-
-def nvfp4_matmul(
-    x: ArrayLike,
-    weight: NVFP4Array,
-    *,
-    gated: bool = False,
-    residual: ArrayLike | None = None,
-    implementation: Implementation | None = None,
-) -> Array:
-    """`x @ W.T` in the dtype of `x`, summed in f32 in a fixed order. `x` is not quantised.
-
-    Args:
-      x: `[..., K]`. The kernel takes bf16 and f16.
-      weight: `[N, K]`. Its scales are copied on each call if they are swizzled, or if K is no
-        multiple of 256.
-      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
-      residual: Add this, which has the shape and dtype of the result, before rounding.
-    """
-    check = Check("nvfp4_matmul")
-    x, arrays = check.floats("x", x), _checked(check, "weight", weight)
-    fits = weight.shape[1:] == x.shape[-1:] and 0 not in weight.shape
-    needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
-    check.that(fits, "weight", needs, weight.shape)
-    gated, residual = checked_ending(check, x, weight.shape[0], gated, residual)
-    return dispatch(_MATMUL, x, *arrays, residual, gated=gated, implementation=implementation)
-
-
-def _checked(check: Check, name: str, array: NVFP4Array) -> tuple[Array, Array, Array]:
-    """The codes, the linear scales and the global scale."""
+def checked_nvfp4(check: Check, name: str, array: NVFP4Array) -> tuple[Array, Array, Array]:
+    """Returns the codes, the linear scales and the global scale."""
     check.instance(name, array, NVFP4Array)
     min_rank = 2 if array.is_swizzled else 1
     packed = check.bits(f"{name}.packed", array.packed, jnp.uint8, min_rank=min_rank)

@@ -7,19 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_ops.attention.api import kv_head_axis
 from pallas_ops.references import ternary as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.ternary import attention, quantize, scores
+from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.ternary import decode_sm80, fwd_sm90, quantize, scores
 from pallas_ops.ternary.api.array import TernaryArray, checked
 
 
-def _key_heads(plus: Any) -> str:
-    """Key heads split along with the query heads. A single one is shared by all the shards."""
-    return "H" if plus.shape[-2] > 1 else "h"
-
-
 def _key_axes(q: Any, plus: Any) -> str:
-    rows = f"{'...' * (plus.ndim == q.ndim)}s{_key_heads(plus)}"
+    rows = f"{'...' * (plus.ndim == q.ndim)}s{kv_head_axis(plus)}"
     return f"{rows}w, {rows}w, {rows}"
 
 
@@ -84,12 +81,21 @@ def ternary_scores(
 
 
 def _attention_axes(q: Any, plus: Any, *others: Any, **options: Any) -> str:
-    return f"...nHd, {_key_axes(q, plus)}, ...s{_key_heads(plus)}e, ...?, ...? -> ...nHe"
+    return f"...nHd, {_key_axes(q, plus)}, ...s{kv_head_axis(plus)}e, ...?, ...? -> ...nHe"
 
 
 _ATTENTION = Op(
     references.ternary_attention,
-    (Kernel("pallas", attention.ternary_attention, attention.refuses),),
+    (
+        Kernel(
+            "pallas",
+            decode_sm80.ternary_attention,
+            decode_sm80.refuses,
+            architectures=HOPPER_ONLY,
+            name="sm80_decode",
+        ),
+        Kernel("pallas", fwd_sm90.ternary_attention, fwd_sm90.refuses, architectures=HOPPER_ONLY),
+    ),
     axes=_attention_axes,
 )
 

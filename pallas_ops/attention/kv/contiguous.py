@@ -1,0 +1,134 @@
+"""The loader for packed q, k and v, `[tokens, heads, D]`.
+
+A producer warpgroup has one warp for each array, which issues its TMA copies. A second warpgroup
+makes the fix-ups that a stage needs before the consumers may read it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_ops.attention.config import Config
+from pallas_ops.attention.kv import fixups
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile
+from pallas_ops.mosaic import tma
+from pallas_ops.mosaic.pipeline import Pipeline
+from pallas_ops.mosaic.refs import Barrier, Ref
+from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.runtime import gpu
+
+
+class Stream(NamedTuple):
+    """A pipeline, and if its stages need a fix-up, the barriers that say when they have had it."""
+
+    pipeline: Pipeline
+    fixed: Barrier | None
+
+    def wait(self, step: Array) -> None:
+        pipeline = self.pipeline if self.fixed is None else self.pipeline._replace(full=self.fixed)
+        pipeline.consumer_wait(step)
+
+    def tile(self, step: Array) -> Ref:
+        """The step's stage, as `wgmma` reads it."""
+        return self.pipeline.smem[-1].at[self.pipeline.stage(step)]
+
+    def release(self, step: Array) -> None:
+        self.pipeline.consumer_release(step)
+
+    def fix_up(self, step: Array, change: Callable[[Ref], None]) -> None:
+        if self.fixed is not None:
+            stage = self.pipeline.consumer_wait(step)
+            change(self.tile(step))
+            plgpu.barrier_arrive(self.fixed.at[stage])
+
+
+class ContiguousLoader(NamedTuple):
+    """The three pipelines. A stage of Q or K is `[chunks, rows, ATOM]`, and one of V a matrix."""
+
+    q: Stream
+    k: Stream
+    v: Stream
+
+    @classmethod
+    def scratch(cls, config: Config, dtype: DTypeLike, rotates: bool) -> Self:
+        def stream(smem: Any, stages: int, copies: int, is_fixed: bool) -> Stream:
+            pipeline = Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers)
+            return Stream(pipeline, plgpu.Barrier(num_barriers=stages) if is_fixed else None)
+
+        def in_chunks(stages: int, rows: int) -> Stream:
+            smem = tma.swizzled_smem((stages, config.qk_chunks, rows, ATOM), dtype)
+            return stream(tma.with_tma_view(smem), stages, config.qk_chunks, rotates)
+
+        squares = config.tile_n // ATOM, config.v_chunks
+        matrices = plgpu.SMEM(
+            (config.kv_stages, config.tile_n, config.v_chunks * ATOM),
+            dtype,
+            transforms=tma.swizzled(ATOM, dtype, rows=ATOM),
+        )
+        values = tma.with_tma_view(matrices, (config.kv_stages, *squares, ATOM, ATOM))
+        return cls(
+            q=in_chunks(config.q_stages, config.tile_m),
+            k=in_chunks(config.kv_stages, config.tile_n),
+            v=stream(values, config.kv_stages, math.prod(squares), is_fixed=True),
+        )
+
+    def produce(self, scheduler: TileScheduler, sources: Sequence[Ref], warp: Array) -> None:
+        """Runs one warp of the producer. TMA pads a head to whole chunks with zeros."""
+        (q, k, v), config = sources, scheduler.config
+
+        def copy_chunks(pipeline: Pipeline, ref: Ref, head: Array, step: Array, row: Array) -> None:
+            (stage, barrier), smem = pipeline.producer_acquire(step), pipeline.smem[0]
+            for i in range(config.qk_chunks):
+                source = ref.at[pl.ds(row, smem.shape[2]), head, tma.chunk(i, warp)]
+                plgpu.copy_gmem_to_smem(source, smem.at[stage, i], barrier)
+
+        def copy_squares(
+            pipeline: Pipeline, ref: Ref, head: Array, step: Array, row: Array
+        ) -> None:
+            stage, barrier = pipeline.producer_acquire(step)
+            for i, j in np.ndindex(config.tile_n // ATOM, config.v_chunks):
+                source = ref.at[pl.ds(row + i * ATOM, ATOM), head, tma.chunk(j, warp)]
+                in_matrix = pl.ds(i * ATOM, ATOM), pl.ds(j * ATOM, ATOM)
+                place = in_matrix if gpu.is_simulated.value else (i, j)
+                plgpu.copy_gmem_to_smem(source, pipeline.smem[0].at[stage, *place], barrier)
+
+        def load_q() -> None:
+            def visit(work: WorkTile) -> None:
+                copy_chunks(self.q.pipeline, q, work.head, work.q_step, work.row)
+
+            self.q.pipeline.producer_tail(scheduler.each_tile(visit)[1])
+
+        def load_kv(copy: Callable[..., None], pipeline: Pipeline, ref: Ref) -> None:
+            def visit(work: WorkTile) -> None:
+                kv_head = lax.div(work.head, q.shape[1] // k.shape[1])
+                scheduler.each_step(work, partial(copy, pipeline, ref, kv_head))
+
+            pipeline.producer_tail(scheduler.each_tile(visit)[0])
+
+        pl.when(warp == 0)(load_q)
+        pl.when(warp == 1)(partial(load_kv, copy_chunks, self.k.pipeline, k))
+        pl.when(warp == 2)(partial(load_kv, copy_squares, self.v.pipeline, v))
+
+    def fix_up(self, scheduler: TileScheduler, table: Ref | None) -> None:
+        """Rotates Q and K if there is a rope `table`, and clears V past a sequence's end."""
+
+        def visit(work: WorkTile) -> None:
+            start, stop = work.keys
+
+            def each_step(step: Array, key: Array) -> None:
+                self.k.fix_up(step, partial(fixups.rotate, table=table, position=key - start))
+                self.v.fix_up(step, partial(fixups.clear_rows, first=stop - key))
+
+            self.q.fix_up(
+                work.q_step, partial(fixups.rotate, table=table, position=work.row - start)
+            )
+            scheduler.each_step(work, each_step)
+
+        scheduler.each_tile(visit)

@@ -1,0 +1,105 @@
+"""The `wgmma` mainloop of one consumer warpgroup, for a tile of 64 queries.
+
+A step takes one tile of keys. The softmax of each step overlaps the previous step's product of
+probabilities and values, as in FlashAttention-3, so K runs one pipeline stage ahead of V.
+"""
+
+from functools import partial
+from typing import Any, Protocol
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_ops.attention.softmax import WarpgroupSoftmax
+from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, spread, with_accumulator
+
+Step = Array | int
+
+
+class Operands(Protocol):
+    """The Q, K and V tiles that one consumer warpgroup reads for a tile of queries."""
+
+    def wait_for_k(self, step: Step) -> None: ...
+
+    def start_qk(self, step: Step, scores: Accumulator) -> None: ...
+
+    def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
+        """Reads the scores, with `pending` later products still running, and releases K."""
+
+    def mask(self, step: Step, scores: Array) -> Array: ...
+
+    def as_operand(self, probs: Array) -> Any:
+        """Rounds f32 probabilities to the left operand of `start_pv`."""
+
+    def start_pv(self, step: Step, probs: Any, acc: Accumulator) -> int:
+        """Waits for V, starts multiplying by it, and returns how many `wgmma` that took."""
+
+    def release_v(self, step: Step) -> None: ...
+
+    def release_q(self) -> None: ...
+
+
+def mainloop(
+    operands: Operands,
+    variant: Variant,
+    steps: Array,
+    *,
+    tile_n: int,
+    width: int,
+    promotes: bool = False,
+) -> tuple[WarpgroupSoftmax, Array]:
+    """Attends to `steps` tiles of `tile_n` keys, at least one, whose values are `width` wide.
+
+    Args:
+      promotes: Whether to add the steps up outside the tensor cores, which truncate as they add.
+
+    Returns:
+      The softmax's state and the accumulator, which the epilogue has yet to normalise.
+    """
+
+    def softmax_step(
+        step: Step, softmax: WarpgroupSoftmax, scores: Accumulator, pending: int
+    ) -> Any:
+        products = operands.finish_qk(step, scores, pending)
+        updated = softmax.update(products, variant, partial(operands.mask, step))
+        # Without a branch after the softmax, the assembler waits for the values before it.
+        updated = lax.optimization_barrier(updated)
+        pl.when(step + 1 < steps)(lambda: operands.wait_for_k(step + 1))
+        return updated
+
+    def accumulate(acc: Array, body: Any) -> Any:
+        *others, added = with_accumulator((MMA_M, width) if promotes else acc, body)
+        return *others, added + acc if promotes else added
+
+    def first_step(scores: Accumulator) -> Any:
+        operands.start_qk(0, scores)
+        softmax, probs, _ = softmax_step(0, WarpgroupSoftmax.empty(), scores, 0)
+        return softmax, operands.as_operand(probs), filled((MMA_M, width), 0)
+
+    def later_step(step: Array, carry: Any) -> Any:
+        softmax, earlier_probs, acc = carry
+
+        def with_scores(scores: Accumulator) -> Any:
+            def with_values(acc: Accumulator) -> Any:
+                pending = operands.start_pv(step - 1, earlier_probs, acc)
+                return *softmax_step(step, softmax, scores, pending), acc.read()
+
+            operands.start_qk(step, scores)
+            return accumulate(acc, with_values)
+
+        softmax, probs, rescale, acc = with_accumulator((MMA_M, tile_n), with_scores)
+        operands.release_v(step - 1)
+        return softmax, operands.as_operand(probs), acc * spread(rescale, acc)
+
+    def last_product(probs: Any, acc: Accumulator) -> list[Array]:
+        operands.start_pv(steps - 1, probs, acc)
+        return [acc.read()]
+
+    operands.wait_for_k(0)
+    carry = with_accumulator((MMA_M, tile_n), first_step)
+    softmax, probs, acc = lax.fori_loop(1, steps, later_step, carry)
+    operands.release_q()
+    [acc] = accumulate(acc, partial(last_product, probs))
+    operands.release_v(steps - 1)
+    return softmax, acc

@@ -1,0 +1,112 @@
+"""The online softmax, which takes a row's scores one tile of keys at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic import sm90, threads
+from pallas_ops.mosaic.registers import Register
+
+NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
+
+
+@dataclass(frozen=True)
+class Softmax[Scores](ABC):
+    """The running state of each query's softmax. A subclass says how threads hold its scores.
+
+    Attributes:
+      row_max: The largest base-2 logit so far.
+      row_sum: The sum of the probabilities so far, each relative to `row_max`.
+    """
+
+    row_max: Array
+    row_sum: Array
+
+    def update(
+        self, scores: Scores, variant: Variant, mask: Callable[[Scores], Scores]
+    ) -> tuple[Self, Scores, Array]:
+        """Takes in the products of the queries with one tile of keys.
+
+        Returns:
+          The new state, the tile's unnormalised probabilities, and the factor that rescales
+          whatever was accumulated from earlier tiles.
+        """
+        scores, scale = mask(scores), variant.scale_log2
+        row_max = jnp.maximum(self.row_max, self._max(scores) * scale)
+        probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
+        rescale = jnp.exp2(self.row_max - row_max)
+        return type(self)(row_max, self.row_sum * rescale + self._sum(probs)), probs, rescale
+
+    def normalise(self, acc: Array) -> Array:
+        """Divides the accumulated values by the row's sum. A query with no keys gets zeros."""
+        return acc * self._spread(jnp.where(self.row_sum == 0, 0.0, 1 / self.row_sum), acc)
+
+    def log_sum_exp(self) -> Array:
+        return self.row_max * math.log(2) + jnp.log(self.row_sum)
+
+    @abstractmethod
+    def _max(self, scores: Scores) -> Array: ...
+
+    @abstractmethod
+    def _sum(self, probs: Scores) -> Array: ...
+
+    @abstractmethod
+    def _spread(self, per_row: Array, like: Array) -> Array: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WarpgroupSoftmax(Softmax[Array]):
+    """The softmax of the 64 rows of a `wgmma`'s result."""
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(sm90.filled((sm90.MMA_M,), NO_KEY), sm90.filled((sm90.MMA_M,), 0))
+
+    def _max(self, scores: Array) -> Array:
+        return scores.max(1)
+
+    def _sum(self, probs: Array) -> Array:
+        return probs.sum(1)
+
+    def _spread(self, per_row: Array, like: Array) -> Array:
+        return sm90.spread(per_row, like)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WarpSoftmax(Softmax[Sequence[Register]]):
+    """The softmax of the 8 rows of an `mma.sync`'s result, each shared by a quad of four lanes.
+
+    `row_sum` covers only the lane's own keys until `summed_over_quad`.
+    """
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(threads.each(NO_KEY), threads.each(0.0))
+
+    def summed_over_quad(self) -> Self:
+        return type(self)(self.row_max, _over_quad(jnp.add, self.row_sum))
+
+    def _max(self, scores: Sequence[Register]) -> Register:
+        return _over_quad(jnp.maximum, reduce(jnp.maximum, scores))
+
+    def _sum(self, probs: Sequence[Register]) -> Register:
+        return threads.total(probs)
+
+    def _spread(self, per_row: Register, like: Register) -> Register:
+        return per_row
+
+
+def _over_quad(combine: Callable[[Any, Any], Register], x: Register) -> Register:
+    for distance in 1, 2:
+        x = combine(x, threads.shuffle(x, threads.lane_index() ^ distance))
+    return x

@@ -1,0 +1,1 @@
+"""The GEMM family: dense and grouped matrix products, with plain or quantised weights."""

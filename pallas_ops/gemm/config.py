@@ -1,0 +1,215 @@
+"""The tile sizes and pipeline depths of the dense and grouped GEMMs, and the rules that pick them.
+
+M counts tokens, N the columns of the result, and K the axis that is summed over.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jax.experimental import pallas as pl
+
+from pallas_ops.mosaic.sm90 import MMA_M
+from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.runtime import gpu
+
+STRIP = MMA_M
+"""One `wgmma` takes a strip of this many columns of the weight, and as many of its rows."""
+
+FEW_TOKENS = 32
+"""Up to this many tokens, a product with a bf16 or f16 weight is bound by memory alone."""
+
+_SMEM_BYTES = 224 * 1024
+_MAX_TILE_M = 128  # With two strips, the accumulators then fill half of a thread's registers.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The product `[m, k] @ [k, n]`, with `bits` of memory for each element of the weight.
+
+    Attributes:
+      k_multiple: The format dequantises a multiple of this many rows at a time.
+      matrices: This is 2 for a gate and its up, each with `n` columns.
+      eps: If this is given, the tokens pass through an RMSNorm with it.
+    """
+
+    m: int
+    k: int
+    n: int
+    bits: float
+    k_multiple: int = STRIP
+    matrices: int = 1
+    eps: float | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """A dense GEMM's block: `consumers_n * consumers_k` consumer warpgroups and one producer.
+
+    Attributes:
+      strips: Each consumer has this many strips of each of the `matrices`.
+      consumers_n: This many consumers lie side by side, and share the activations.
+      consumers_k: This many take different rows of the same strips, and add up in the epilogue.
+      consumer_k: Each consumer takes this many rows of the weight from one stage.
+      split_k: This many blocks form a cluster, share out K, and add up in the epilogue.
+    """
+
+    tile_m: int
+    strips: int
+    consumers_n: int
+    consumers_k: int
+    consumer_k: int
+    stages: int
+    split_k: int = 1
+    matrices: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return self.consumers_n * self.consumers_k
+
+    @property
+    def block_strips(self) -> int:
+        return self.consumers_n * self.strips
+
+    @property
+    def all_strips(self) -> int:
+        return self.block_strips * self.matrices
+
+    @property
+    def tile_n(self) -> int:
+        return self.block_strips * STRIP
+
+    @property
+    def tile_k(self) -> int:
+        return self.consumers_k * self.consumer_k
+
+    @property
+    def partials(self) -> int:
+        """This many warpgroups each hold a partial sum of every result."""
+        return self.consumers_k * self.split_k
+
+    def steps(self, problem: Problem) -> int:
+        return pl.cdiv(problem.k, self.tile_k * self.split_k)
+
+    def tiles(self, problem: Problem) -> tuple[int, int]:
+        """Counts the tiles along M and along N."""
+        return pl.cdiv(problem.m, self.tile_m), pl.cdiv(problem.n, self.tile_n)
+
+
+def choose(problem: Problem) -> Config:
+    if problem.bits == 16 and problem.m <= FEW_TOKENS:
+        return _memory_bound(problem)
+    return min(candidates(problem), key=lambda config: _cycles(problem, config))
+
+
+def _memory_bound(problem: Problem) -> Config:
+    """Where memory is the only bound, all blocks should run at once, on most of the SMs."""
+    blocks, matrices = pl.cdiv(problem.n, STRIP), problem.matrices
+    config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256 // matrices, 3, 1, matrices)
+    can_split = problem.k > config.tile_k and problem.eps is None and not gpu.is_simulated.value
+    blocks_per_sm = blocks / gpu.sm_count()
+    if can_split and blocks_per_sm <= 0.5:
+        config = replace(config, split_k=2)
+    if matrices == 2 and 1.5 < blocks_per_sm <= 2:  # One wide block beats two narrow ones.
+        config = replace(config, strips=2, stages=2)
+    return replace(config, stages=min(config.stages, config.steps(problem)))
+
+
+def candidates(problem: Problem) -> Iterator[Config]:
+    fewest = pl.cdiv(problem.m, _MAX_TILE_M)
+    heights = {8 * pl.cdiv(problem.m, 8 * fewest * parts) for parts in (1, 2, 4)}
+    # The interpreter cannot write to another block's shared memory.
+    max_split = 1 if gpu.is_simulated.value else gpu.sm_count()
+    splits = [split for split in (1, 2, 4) if split <= max_split]
+    matrices = problem.matrices
+    # On few tokens, a block waits with two stages, and with four its first one comes late.
+    least, most = (3, 3) if problem.m <= FEW_TOKENS else (2, 6)
+    widths = [strips for strips in (1, 2, 4) if strips >= matrices]
+    for tile_m, strips, split in itertools.product(sorted(heights), widths, splits):
+        consumers = 4 if tile_m <= 32 and strips > 1 else 2
+        along_n = min(strips // matrices, 2)
+        own, along_k = strips // matrices // along_n, consumers // along_n
+        for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.k_multiple):
+            config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
+            steps = config.steps(problem)
+            stages = min(_stages_that_fit(problem, config), steps, most)
+            is_busy = (split - 1) * steps * config.tile_k < problem.k
+            if stages >= min(least, steps) and is_busy:
+                yield replace(config, stages=stages)
+
+
+def _stage_bytes(problem: Problem, config: Config) -> float:
+    return config.tile_k * (2 * config.tile_m + config.all_strips * STRIP * problem.bits / 8)
+
+
+def _stages_that_fit(problem: Problem, config: Config) -> int:
+    results = config.tile_m * config.tile_n
+    free = _SMEM_BYTES - results * (2 + 4 * config.matrices * (config.partials - 1))
+    return int(free / (_stage_bytes(problem, config) + 2048))
+
+
+def _cycles(problem: Problem, config: Config) -> float:
+    """Predicts the time. Among 400 timings on an H200, its pick averages 2% behind the best."""
+    tiles_m, tiles_n = config.tiles(problem)
+    blocks, sms = tiles_m * tiles_n * config.split_k, gpu.sm_count()
+    idle = sms // 11 if config.split_k > 2 else 0  # Clusters of four leave gaps.
+    at_once = min(blocks, sms - idle)
+    fragments = config.all_strips * config.tile_k // 16
+    arithmetic = fragments * math.hypot(22, 0.46 * config.tile_m) + 325
+    memory = fragments * 128 * problem.bits * at_once / tiles_m / 2570
+    first_copy = _stage_bytes(problem, config) / 28
+    sending = 18 * config.tile_m * config.all_strips * config.partials * (config.split_k > 1)
+    block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory) + sending
+    return pl.cdiv(blocks, at_once) * block
+
+
+GROUPED_STRIPS = 2
+"""A grouped GEMM's consumer has two strips: both of the result, or a gate and its up."""
+
+PASS = 16
+"""A warpgroup gathers or scatters this many tokens at once, with 16 bytes in each thread."""
+
+STAGED = 48
+"""This many tokens of a strip leave through shared memory at once."""
+
+_GROUPED_SMEM_BYTES = 223 * 1024  # An SM has 227 KiB, and each small buffer takes a whole one.
+
+
+@dataclass(frozen=True)
+class GroupedConfig:
+    """A grouped GEMM's block: `consumers` warpgroups side by side, and one producer.
+
+    Attributes:
+      heights: The kernel has code for these numbers of tokens. A tile takes the least that fits.
+      chunks: A stage is this many swizzle atoms deep.
+    """
+
+    heights: tuple[int, ...]
+    consumers: int
+    chunks: int
+    stages: int = 8
+
+    @property
+    def tile_m(self) -> int:
+        return self.heights[-1]
+
+    @property
+    def tile_k(self) -> int:
+        return self.chunks * ATOM
+
+    def within_smem(self, groups: int) -> "GroupedConfig":
+        stage = 2 * self.tile_k * (self.tile_m + self.consumers * GROUPED_STRIPS * STRIP)
+        free = _GROUPED_SMEM_BYTES - 8 * groups - 2 * self.consumers * STAGED * STRIP
+        return replace(self, stages=min(self.stages, free // stage))
+
+
+def choose_grouped(rows: int, groups: int) -> GroupedConfig:
+    """Small groups wait for their weights, so a tile should hold a whole one, and waste is free.
+
+    Large groups wait for the tensor cores, and are cut into even tiles with little to spare.
+    """
+    likely = min(rows, pl.cdiv(3 * rows, 2 * groups) + 8)
+    if likely <= 64:
+        return GroupedConfig((PASS * pl.cdiv(likely, PASS),), consumers=1, chunks=2)
+    return GroupedConfig((64, 96, 128, 144), consumers=2, chunks=1)

@@ -1,0 +1,137 @@
+"""The GEMM's tile schedulers, which say what part of the product a block computes.
+
+A dense GEMM has a block for each tile, or a cluster of them under split-K. A grouped GEMM is
+persistent: each block cuts the groups into tiles for itself, and takes every so many.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.gemm.config import PASS, Config, Problem
+from pallas_ops.mosaic import threads
+from pallas_ops.mosaic.launch import ceil_div, split_index
+from pallas_ops.mosaic.refs import Barrier, Ref
+from pallas_ops.mosaic.registers import THREADS, thread_index
+
+_BAND = 8  # This many tiles of tokens go through the columns together, so that they stay in L2.
+
+
+@dataclass(frozen=True)
+class DenseTile:
+    """A block's work: `steps` stages of K, in its `split`, of one tile of the result."""
+
+    config: Config
+    steps: int
+    first_token: Array
+    first_strip: Array
+    split: Array
+
+    @classmethod
+    def of_block(cls, block: Array, problem: Problem, config: Config) -> Self:
+        tiles_m, tiles_n = config.tiles(problem)
+        band, index = split_index(block, _BAND * tiles_n)
+        height = jnp.minimum(_BAND, tiles_m - band * _BAND)
+        column, in_band = split_index(index, height if tiles_m > _BAND else tiles_m)
+        return cls(
+            config,
+            config.steps(problem),
+            first_token=(band * _BAND + in_band) * config.tile_m,
+            first_strip=column * config.block_strips,
+            split=lax.axis_index("cluster") if config.split_k > 1 else jnp.int32(0),
+        )
+
+    def first_k(self, step: Array) -> Array:
+        return (self.split * self.steps + step) * self.config.tile_k
+
+    def strips(self, consumer: Array) -> list[tuple[int, Array]]:
+        """Returns the matrix and the strip of each of a consumer's accumulators."""
+        config = self.config
+        first = lax.rem(consumer, config.consumers_n) * config.strips
+        own = [first + i for i in range(config.strips)]
+        return [(matrix, strip) for strip in own for matrix in range(config.matrices)]
+
+
+class GroupedTile(NamedTuple):
+    """A tile holds `size` rows of a group from `row` on, in the `column`th tile of columns."""
+
+    group: Array
+    row: Array
+    size: Array
+    column: Array
+
+
+class Starts(NamedTuple):
+    """Shared memory with each group's first row and first tile, and then where the last ends."""
+
+    rows: Ref
+    tiles: Ref
+    warp_sums: Ref
+    are_known: Barrier
+
+    @classmethod
+    def scratch(cls, groups: int) -> Self:
+        table = plgpu.SMEM((groups + 1,), jnp.int32)
+        return cls(table, table, plgpu.SMEM((2, threads.WARPS), jnp.int32), plgpu.Barrier())
+
+
+@dataclass(frozen=True)
+class GroupedScheduler:
+    """The `blocks` share tiles of up to `tile_m` of the `rows`, `columns` of them side by side."""
+
+    rows: int
+    tile_m: int
+    columns: int
+    blocks: int
+
+    def list_groups(self, sizes: Ref, starts: Starts) -> None:
+        """Fills `starts`. A group past those in `sizes` takes the rows that are left."""
+        groups = starts.rows.size - 1
+        each = pl.cdiv(groups, THREADS)
+        own = [thread_index() * each + i for i in range(each)]
+
+        def size(group: Array) -> Array:
+            given = threads.read(sizes, [jnp.minimum(group, sizes.size - 1)])
+            return jnp.where(group < sizes.size, jnp.clip(given, 0, self.rows), self.rows)
+
+        def add_up_to_rows(a: Array, b: Array) -> Array:
+            return jnp.minimum(a + b, self.rows)
+
+        rows = threads.running_sums(list(map(size, own)), starts.warp_sums.at[0], add_up_to_rows)
+        counts = [ceil_div(rows[i + 1] - rows[i], self.tile_m) for i in range(each)]
+        tiles = threads.running_sums(counts, starts.warp_sums.at[1])
+        for table, sums in (starts.rows, rows), (starts.tiles, tiles):
+            threads.write(table, [0], 0, where=own[0] == 0)
+            for group, end in zip(own, sums[1:], strict=True):
+                threads.write(table, [group + 1], end, where=group < groups)
+        plgpu.barrier_arrive(starts.are_known)
+
+    def each_tile(
+        self, block: Array, starts: Starts, run: Callable[[GroupedTile, Array], Array]
+    ) -> Array:
+        """Calls `run(tile, step)` on a block's tiles. It returns the pipeline's next step."""
+        plgpu.barrier_wait(starts.are_known)
+        total = starts.tiles[starts.tiles.size - 1] * self.columns
+
+        def visit(wave: Array, step: Array) -> Array:
+            return run(self._tile(wave * self.blocks + block, starts), step)
+
+        return lax.fori_loop(0, ceil_div(total - block, self.blocks), visit, jnp.int32(0))
+
+    def _tile(self, index: Array, starts: Starts) -> GroupedTile:
+        """Tiles with the same part of a matrix are neighbours, so that it is read from L2."""
+        groups, group, number = starts.tiles.size - 1, jnp.int32(0), lax.div(index, self.columns)
+        for power in reversed(range((groups - 1).bit_length())):
+            later = jnp.minimum(group + 2**power, groups)
+            group = lax.select(starts.tiles[later] <= number, later, group)
+        first, start, stop = starts.tiles[group], starts.rows[group], starts.rows[group + 1]
+        parts = starts.tiles[group + 1] - first
+        column, part = split_index(index - first * self.columns, parts)
+        height = PASS * ceil_div(stop - start, PASS * parts)
+        row = start + part * height
+        return GroupedTile(group, row, jnp.minimum(height, stop - row), column)

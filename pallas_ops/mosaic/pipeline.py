@@ -1,0 +1,72 @@
+"""A pipeline: a ring of stages in shared memory that a producer fills and consumers empty.
+
+Both sides count steps from 0, and step `i` uses stage `i % stages`. Each barrier keeps its own
+phase, so every consumer must wait for every step, in order.
+"""
+
+from typing import Any, NamedTuple, Self
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic.refs import Barrier
+from pallas_ops.runtime import gpu
+
+
+class Pipeline(NamedTuple):
+    """The buffers of a pipeline, and for each stage a barrier in each direction.
+
+    Attributes:
+      smem: A pytree of refs whose first axis is the stage.
+      empty: None where one warpgroup is producer and consumer, and so knows when a stage is free.
+    """
+
+    smem: Any
+    full: Barrier
+    empty: Barrier | None
+
+    @classmethod
+    def scratch(cls, smem: Any, stages: int, *, arrivals: int, consumers: int = 0) -> Self:
+        """The scratch types for a pipeline whose stages are full after `arrivals` TMA copies."""
+        return cls(
+            smem,
+            plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if consumers else None,
+        )
+
+    @property
+    def stages(self) -> int:
+        return self.full.shape[0]
+
+    def stage(self, step: Array | int) -> Array:
+        return lax.rem(step, self.stages)
+
+    def producer_acquire(self, step: Array) -> tuple[Array, Barrier]:
+        """Waits until the step's stage is free, and returns it with the barrier for its copies."""
+        stage, empty = self.stage(step), self.empty
+        if empty is not None:
+            pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(empty.at[stage]))
+        return stage, self.full.at[stage]
+
+    def producer_commit(self, step: Array) -> None:
+        """Counts the producer's own writes to the step's stage as one arrival."""
+        plgpu.barrier_arrive(self.full.at[self.stage(step)])
+
+    def producer_tail(self, steps: Array | int) -> None:
+        """Waits for the last releases. Only the interpreter needs every arrival to be awaited."""
+        if gpu.is_simulated.value:
+            pl.loop(steps, steps + self.stages)(lambda step: self.producer_acquire(step) and None)
+
+    def consumer_wait(self, step: Array | int) -> Array:
+        """Waits until the step's stage is full, and returns that stage."""
+        stage = self.stage(step)
+        plgpu.barrier_wait(self.full.at[stage])
+        return stage
+
+    def consumer_release(self, step: Array | int) -> None:
+        """Hands the step's stage back. All that was read from it must have been used."""
+        assert self.empty is not None
+        if gpu.is_simulated.value:  # The interpreter cannot tell that the reads are over.
+            plgpu.commit_smem()
+        plgpu.barrier_arrive(self.empty.at[self.stage(step)])

@@ -1,0 +1,85 @@
+"""Hopper's `wgmma`: its accumulator, and the layouts in which a warpgroup holds the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.mosaic.refs import AccumulatorRef, Ref
+from pallas_ops.runtime import gpu
+
+MMA_M = 64
+"""The rows of a `wgmma`'s left operand, and of its result."""
+
+MATRIX, PER_ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
+
+
+def refuses_f32(x: Array, *others: Any, **options: Any) -> str | None:
+    return "the Pallas kernel takes bf16 or f16, not f32" if x.dtype == jnp.float32 else None
+
+
+@dataclass
+class Accumulator:
+    """An f32 sum of matrix products, which the tensor cores add to asynchronously.
+
+    The interpreter cannot start an accumulator from a value, so there it is a plain array.
+    """
+
+    ref: AccumulatorRef
+
+    def mma(self, a: Array | Ref, b: Ref, columns: slice = slice(None)) -> None:
+        """Starts adding `a @ b` to some columns. Only `a` may be in registers."""
+        if gpu.is_simulated.value:
+            added = self.ref[:, columns] + a[...].astype(jnp.float32) @ b[...].astype(jnp.float32)
+            self.ref = lax.dynamic_update_slice_in_dim(self.ref, added, columns.start or 0, 1)
+        else:
+            plgpu.wgmma(self.ref.at[:, columns], a, b)
+
+    def read(self, pending: int = 0) -> Array:
+        """The sum, once all the warpgroup's products but the last `pending` have finished."""
+        if gpu.is_simulated.value:
+            return self.ref
+        return plgpu.wgmma_accumulator_load(self.ref, wait_n=pending)
+
+
+def with_accumulator[T](start: Array | tuple[int, int], body: Callable[[Accumulator], T]) -> T:
+    """Calls `body` with an accumulator that starts from an array, or from zeros of a shape."""
+    if gpu.is_simulated.value:
+        return body(Accumulator(jnp.zeros(start) if isinstance(start, tuple) else start))
+
+    def run(ref: AccumulatorRef) -> T:
+        if not isinstance(start, tuple):
+            ref[...] = start
+        return body(Accumulator(ref))
+
+    rows, columns = start if isinstance(start, tuple) else start.shape
+    return pl.run_scoped(run, plgpu.ACC((rows, columns)))
+
+
+def filled(shape: tuple[int, ...], value: float) -> Array:
+    """A constant in f32, laid out as a `wgmma`'s result or as one value for each of its rows."""
+    layout = MATRIX if len(shape) == 2 else PER_ROW
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def row_index() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (MMA_M,), 0, layout=PER_ROW)
+
+
+def column_index(like: Array) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, like.shape, 1, layout=MATRIX)
+
+
+def spread(per_row: Array, like: Array) -> Array:
+    """Repeats a value for each row along the rows of `like`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, [0]), MATRIX)
+
+
+def load_per_column(ref: Ref) -> Array:
+    """Loads a value for each column of a result, and repeats it down that column."""
+    row = plgpu.load(ref, layout=MATRIX.reduce(0), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, (MMA_M, len(row)), [1]), MATRIX)

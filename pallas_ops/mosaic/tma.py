@@ -1,0 +1,50 @@
+"""The swizzled layouts of shared memory that TMA writes and the tensor cores read."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.runtime import compat, gpu
+
+ATOM = 64
+"""The width of a 128-byte swizzle atom in bf16 or f16. A "chunk" is a slice of a tile this wide."""
+
+_Tiling: Any = plgpu.TilingTransform
+_Swizzle: Any = plgpu.SwizzleTransform
+
+
+def swizzled(width: int, dtype: DTypeLike, rows: int = 8) -> tuple[Any, Any]:
+    """The transforms of shared memory that `wgmma` reads: tiles of `rows` by `width`."""
+    return _Tiling((rows, width)), _Swizzle(width * jnp.dtype(dtype).itemsize)
+
+
+def swizzled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """The scratch type of an array that is stored in atoms of 8 rows by `ATOM` columns."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzled(ATOM, dtype))
+
+
+def swizzled_offset(row: Array, piece: Array) -> Array:
+    """The byte offset of one of a row's eight 16-byte pieces in a swizzled `[rows, ATOM]`."""
+    return 2 * (row * ATOM + (piece ^ row & 7) * 8)
+
+
+def with_tma_view(tiled: Ref, shape: tuple[int, ...] | None = None) -> Any:
+    """The scratch type `tiled` under two names: the first for TMA, and the last for `wgmma`.
+
+    A copy to tiles must start and end on a tile of its source. The same bytes, named as plain
+    swizzled rows, take any rows. The interpreter has no bytes, and gets `tiled` alone.
+    """
+    if gpu.is_simulated.value:
+        return [tiled]
+    rows = plgpu.SMEM(shape or tiled.shape, tiled.dtype, transforms=swizzled(ATOM, tiled.dtype)[1:])
+    return compat.ref_union(rows, tiled)
+
+
+def chunk(index: int, traced: Array) -> Any:
+    """The columns of one chunk. A slice may pass an array's end only if its start is traced."""
+    return pl.ds(traced * 0 + index * ATOM, ATOM)

@@ -5,8 +5,8 @@ from functools import partial
 import pallas_ops as po
 from benchmarks.contest import Workload
 from pallas_ops.check.case import Case, Inputs, normal
+from pallas_ops.gemm.cases import linear_product
 from pallas_ops.norm.cases import add_layer
-from pallas_ops.quant.cases import linear_product
 from pallas_ops.rope.cases import joined, rope
 
 _ROWS, _WIDTH = 16384, 768

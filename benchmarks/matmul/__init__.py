@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pallas_ops as po
 from benchmarks.contest import Calls, Workload
 from pallas_ops.check.case import F16, Case, Inputs
-from pallas_ops.quant import cases
+from pallas_ops.gemm import cases
 
 PEERS = ("torch", "humming")
 BF16, HUMMING = "bf16", "Humming"

@@ -12,6 +12,7 @@ import pallas_ops as po
 from benchmarks.contest import COPY, Calls, Rival, Workload
 from benchmarks.moe import xla
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
+from pallas_ops.gemm.cases import grouped
 from pallas_ops.moe import cases
 
 PEERS = ("torch", "sglang")
@@ -78,7 +79,7 @@ def _gate(tokens: int) -> Workload:
 
 
 def _grouped_matmul(rows: int) -> Workload:
-    arguments = partial(cases.grouped, groups=_EXPERTS, k=_WIDTH, n=2 * _INNER)
+    arguments = partial(grouped, groups=_EXPERTS, k=_WIDTH, n=2 * _INNER)
     case = Case(po.grouped_matmul, f"{rows} rows, uneven", arguments)
     return Workload(case, rows, lambda inputs: {XLA: partial(xla.grouped_matmul, **inputs)})
 

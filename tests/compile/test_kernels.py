@@ -13,8 +13,8 @@ import pallas_ops as po
 from benchmarks.timing import Repeatable
 from pallas_ops.check.case import Case
 from pallas_ops.check.cases import CASES
+from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.moe.cases import routed
-from pallas_ops.quant.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.rows.cases import typed
 from pallas_ops.ternary import cases as ternary
 from tests.kernels import shapes

@@ -8,9 +8,9 @@ import pallas_ops as po
 from pallas_ops.activation.cases import apart, biased, fused
 from pallas_ops.attention.cases import packed, paged
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16, F32, Case, most_of, normal
+from pallas_ops.gemm import cases as gemm
 from pallas_ops.moe import cases as moe
 from pallas_ops.norm.cases import add, add_layer, layer, rms
-from pallas_ops.quant import cases as quant
 from pallas_ops.quant.cases import codes, dequantize_nvfp4, floats, nvfp4, quantize_nvfp4, scaled
 from pallas_ops.rope.cases import cached, joined, rope
 from pallas_ops.rows.cases import gathered, typed
@@ -140,8 +140,8 @@ CASES = {
     "quantize_nvfp4": _nvfp4_case(quantize_nvfp4, scaled),
     "dequantize_nvfp4": _nvfp4_case(dequantize_nvfp4, nvfp4),
     "marlin_matmul": _product_case(
-        quant.marlin_matmul,
-        quant.marlin_product,
+        gemm.marlin_matmul,
+        gemm.marlin_product,
         step=4,
         gated_step=64,
         bits=st.sampled_from([4, 8]),
@@ -150,8 +150,8 @@ CASES = {
         has_zeros=st.booleans(),
         has_perm=st.booleans(),
     ),
-    "nvfp4_matmul": _product_case(quant.nvfp4_matmul, quant.nvfp4_product, step=16),
-    "linear": _product_case(po.linear, quant.linear_product, step=1),
+    "nvfp4_matmul": _product_case(gemm.nvfp4_matmul, gemm.nvfp4_product, step=16),
+    "linear": _product_case(po.linear, gemm.linear_product, step=1),
     "gather_rows": _case(po.gather_rows, gathered, width=_widths),
     "add_type_rows": _case(po.add_type_rows, typed, width=_widths),
     "varlen_attention": _attention_case(
@@ -217,7 +217,7 @@ CASES = {
     "shared_expert_gate": _case(po.shared_expert_gate, moe.gated, width=_norm_widths),
     "grouped_matmul": _drawn_case(
         po.grouped_matmul,
-        moe.grouped,
+        gemm.grouped,
         (1, 7, 40),
         groups=st.integers(1, 20),
         k=st.integers(1, 400),

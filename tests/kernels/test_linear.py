@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_ops.quant.matmul import tiling
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, F16, Case, normal
-from pallas_ops.quant.cases import linear_product
+from pallas_ops.gemm import config
+from pallas_ops.gemm.cases import linear_product
 from pallas_ops.runtime import gpu
 from tests.support import assert_same_bits, random
 
@@ -40,8 +40,8 @@ def test_a_norm_a_gate_and_a_residual(tokens, implementation):
 
 
 def test_a_gate_in_wide_blocks_of_which_the_last_overhangs(kernel, monkeypatch):
-    monkeypatch.setattr(gpu, "multiprocessors", lambda: 3)
-    assert tiling.fit(tiling.Problem(3, 320, 264, bits=16, matrices=2)).strips == 2
+    monkeypatch.setattr(gpu, "sm_count", lambda: 3)
+    assert config.choose(config.Problem(3, 320, 264, bits=16, matrices=2)).strips == 2
     arrays = Case(po.linear, "", partial(linear_product, k=320, n=528, has_norm=True)).draw(3)
     arrays |= {"residual": random(3, 264, dtype=BF16), "gated": True}
     assert_close(po.linear(**arrays, implementation=kernel), exactly(**arrays))

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_ops.quant.matmul import tiling
-from pallas_ops.quant.matmul.tiling import Tiling
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
-from pallas_ops.quant import cases
+from pallas_ops.gemm import cases, config
+from pallas_ops.gemm.config import Config
 from tests.checkpoints import gptq_tensors, random_layer
 from tests.support import assert_agree, assert_same_bits, golden, random
 
@@ -99,12 +98,12 @@ def product(op, k, n, **options):
 @pytest.mark.parametrize("op", ["marlin_matmul", "nvfp4_matmul"])
 @pytest.mark.parametrize(
     ("tokens", "forced"),
-    [(13, Tiling(16, 2, 2, 2, 128, 2)), (77, Tiling(8, 1, 1, 1, 128, 2))],
+    [(13, Config(16, 2, 2, 2, 128, 2)), (77, Config(8, 1, 1, 1, 128, 2))],
     ids=["stages come round", "bands of tokens"],
 )
 @pytest.mark.slow
 def test_what_only_large_shapes_choose(op, tokens, forced, kernel, monkeypatch):
-    monkeypatch.setattr(tiling, "fit", lambda problem: forced)
+    monkeypatch.setattr(config, "choose", lambda problem: forced)
     k, n = (640, 320) if tokens == 13 else (128, 72)
     assert kernel_error(product(op, k, n), kernel, tokens) <= 1
 
@@ -146,9 +145,9 @@ def test_real_shapes(op, tokens, k, n):
 @pytest.mark.parametrize("least_rows", [64, 128])
 def test_every_size_has_a_tiling_that_leaves_no_block_idle(bits, least_rows):
     for tokens, rows, columns in np.int64(2 ** np.random.default_rng(0).uniform(0, 17, (50, 3))):
-        problem = tiling.Problem(int(tokens), int(rows), int(columns), bits, least_rows)
-        chosen = tiling.fit(problem)
-        assert (chosen.splits - 1) * chosen.steps(problem) * chosen.stage_rows < rows
+        problem = config.Problem(int(tokens), int(rows), int(columns), bits, least_rows)
+        chosen = config.choose(problem)
+        assert (chosen.split_k - 1) * chosen.steps(problem) * chosen.tile_k < rows
 
 
 @pytest.mark.parametrize(

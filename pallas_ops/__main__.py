@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pallas_ops.check.cases import CASES
+from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.check.command import check
 from pallas_ops.ffi.command import architecture, build
 
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     summary = "Run each op's kernel against its reference: on the GPU, or else interpreted."
     checking = commands.add_parser("check", help=summary, description=summary)
     checking.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
+    checking.add_argument("--quick", action="store_true", help="check one small case of each op")
     summary = "Compile the CUDA kernels into their cache now, not at first use."
     commands.add_parser("build", help=summary, description=summary).add_argument(
         "architectures",
@@ -30,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     known = sorted({case.op.__name__ for case in CASES})
     if unknown := [op for op in options.ops if op not in known]:
         checking.error(f"unknown op {unknown[0]!r}; choose from {', '.join(known)}")
-    chosen = [case for case in CASES if case.op.__name__ in (options.ops or known)]
+    cases = FIRST_CASES if options.quick else CASES
+    chosen = [case for case in cases if case.op.__name__ in (options.ops or known)]
     return 0 if check(chosen) else 1
 
 

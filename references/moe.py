@@ -10,7 +10,7 @@ from jax import Array, lax
 from .activation import silu_and_mul
 
 LARGEST = float(jnp.finfo(jnp.float32).max)
-SOFTMAX_EPSILON, SIGMOID_EPSILON = 1e-10, 1e-20
+EPSILON = 1e-20  # SGLang's 1e-10 would swamp the weights of unlikely experts that a bias chose.
 """Added to the sum that weights are divided by."""
 
 _TILE_ROWS = 256
@@ -38,7 +38,7 @@ def topk_softmax(
     ids = _best(logits if bias is None else _biased(p, bias, has_choice), k)
     weights = jnp.take_along_axis(p, ids, -1)
     if renormalize:
-        weights /= weights.sum(-1, keepdims=True) + SOFTMAX_EPSILON
+        weights /= weights.sum(-1, keepdims=True) + EPSILON
     return weights * scale, jnp.where(ids < num_real_experts, ids, -1)
 
 
@@ -53,7 +53,7 @@ def grouped_topk(
     is_kept = jnp.equal(*jnp.broadcast_arrays(_best(scores, top_groups)[..., None], group)).any(-2)
     ids = _best(jnp.where(is_kept, keys, -jnp.inf), k)
     weights = jnp.take_along_axis(p, ids, -1)
-    return weights / (weights.sum(-1, keepdims=True) + SIGMOID_EPSILON) * scale, ids
+    return weights / (weights.sum(-1, keepdims=True) + EPSILON) * scale, ids
 
 
 def sort_by_expert(ids: Array, *, num_experts: int) -> tuple[Array, ...]:

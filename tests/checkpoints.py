@@ -15,21 +15,22 @@ class Layer(NamedTuple):
         return np.float32((self.codes - self.zeros[self.groups]) * self.scales[self.groups])
 
 
-def random_layer(rows, columns, bits, group_size, lowest_zero=0, shuffles=False, seed=0):
+def random_layer(rows, columns, bits, group_size, shuffles=False, seed=0):
     rng, groups = np.random.default_rng(seed), np.arange(rows) // group_size
     by_group = groups[-1] + 1, columns
     return Layer(
         codes=rng.integers(2**bits, size=(rows, columns)),
-        zeros=rng.integers(2**bits, size=by_group) + lowest_zero,
+        zeros=rng.integers(2**bits, size=by_group),
         scales=np.float16(rng.uniform(0.1, 0.3, by_group) / 2**bits),
         groups=rng.permutation(groups) if shuffles else groups,
     )
 
 
 def gptq_tensors(layer, bits, checkpoint_format):
+    ones = np.int32({4: 0x11111111, 8: 0x01010101}[bits])
     return {
         "qweight": _pack(layer.codes.T, bits).T.copy(),
-        "qzeros": _pack(layer.zeros - (checkpoint_format == "gptq"), bits),
+        "qzeros": _pack(layer.zeros, bits) - ones * (checkpoint_format == "gptq"),
         "scales": layer.scales,
         "g_idx": np.int32(layer.groups),
     }

@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from jax.experimental import topologies
 
 import pallas_ops as po
+from pallas_ops.runtime.choice import UnavailableError
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -73,6 +74,17 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A gpu test skips if its kernel is for another card, or needs what is not installed."""
+    try:
+        return (yield)
+    except UnavailableError as error:
+        if item.get_closest_marker("gpu"):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,8 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops.check.cases import CASES
+from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.compare import error
-
-FIRST_CASES = list({case.op: case for case in reversed(CASES)}.values())[::-1]
 
 _SHARED = {
     "weight",

@@ -13,3 +13,6 @@ from pallas_ops.ternary import cases as ternary
 
 _FAMILIES = norm, rope, activation, rows, quant, gemm, sampling, attention, moe, ternary
 CASES = tuple(case for family in _FAMILIES for case in family.CASES)
+
+FIRST_CASES = tuple({case.op: case for case in reversed(CASES)}.values())[::-1]
+"""Each op's first case is its smallest."""

@@ -1,18 +1,24 @@
-"""`python -m pallas_ops check`."""
+"""The command `python -m pallas_ops check`, which runs kernels against their references."""
 
-from collections.abc import Sequence
+import collections
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import jax
 
 import pallas_ops as po
 from pallas_ops.check.case import Case
+from pallas_ops.runtime.choice import UnavailableError
 
 # All are odd, so that the last tile is ragged. The interpreter takes milliseconds a block.
 ROWS = {"pallas": 133, "cuda": 133, "triton": 133, "interpret": 5}
 
+_Row = tuple[str, str]  # The measured error, and the verdict.
+
 
 def kernel_error(case: Case, implementation: str, rows: int) -> float:
-    """How far the kernel is from the reference, as a fraction of the tolerance."""
+    """Measures how far the kernel is from the reference, as a fraction of the tolerance."""
     inputs = case.draw(rows)
     got, want = (jax.jit(case.function(name))(inputs) for name in (implementation, "xla"))
     return case.error(got, want)
@@ -27,12 +33,12 @@ def check(cases: Sequence[Case]) -> bool:
         f"pallas-ops {po.__version__}, JAX {jax.__version__}, {device.device_kind}: kernels {how}\n"
     )
 
-    line = f"{{:{max(len(str(case)) for case in cases)}}}  {{:>17}}  {{}}".format
-    print(line("case", "error / tolerance", "result"))
-    verdicts = []
-    for case in cases:
-        measured, verdict = _run(case, case.kernel if has_gpu else "interpret")
-        print(line(str(case), measured, verdict), flush=True)
+    width, digits = max(len(str(case)) for case in cases), len(str(len(cases)))
+    line = f"{{:>{2 * digits + 1}}}  {{:{width}}}  {{:>17}}  {{}}".format
+    print(line("", "case", "error / tolerance", "result"))
+    verdicts: list[str] = []
+    for case, (measured, verdict) in zip(cases, _rows(cases, has_gpu), strict=True):
+        print(line(f"{len(verdicts) + 1}/{len(cases)}", str(case), measured, verdict), flush=True)
         verdicts.append(verdict.partition(":")[0])
     passed, skipped = verdicts.count("ok"), verdicts.count("skipped")
     failed = len(cases) - passed - skipped
@@ -40,15 +46,41 @@ def check(cases: Sequence[Case]) -> bool:
     return not failed
 
 
-def _run(case: Case, implementation: str) -> tuple[str, str]:
+def _rows(cases: Sequence[Case], has_gpu: bool) -> Iterator[_Row]:
+    """Runs one case at a time, while other threads compile the next few."""
+    threads = min(os.cpu_count() or 1, 16)
+    started: collections.deque[Callable[[], _Row]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for case in cases:
+            started.append(_start(case, case.kernel if has_gpu else "interpret", pool))
+            if len(started) > threads:
+                yield started.popleft()()
+        yield from (finish() for finish in started)
+
+
+def _start(case: Case, implementation: str, pool: Executor) -> Callable[[], _Row]:
+    """Starts compiling the kernel and its reference, and returns a function that compares them."""
     if implementation == "interpret" and case.kernel != "pallas":
-        return "", f"skipped: a {case.kernel} kernel needs a GPU"
-    rows = ROWS[implementation]
+        return lambda: ("", f"skipped: a {case.kernel} kernel needs a GPU")
+    inputs = case.draw(ROWS[implementation])
     try:
-        [decision] = po.explain(case.function(None), case.types(rows))
-        if decision.is_fallback:
-            return "", f"skipped: {decision.reason}"
-        worst = kernel_error(case, implementation, rows)
+        lowered = [jax.jit(case.function(name)).lower(inputs) for name in (implementation, "xla")]
     except Exception as failure:  # One kernel that fails to build must not hide the others.
-        return "", f"ERROR: {type(failure).__name__}: {failure}"
-    return f"{worst:.2f}", "ok" if worst <= 1 else "MISMATCH"
+        row = _failed(failure)
+        return lambda: row
+    programs = [pool.submit(program.compile) for program in lowered]
+
+    def finish() -> _Row:
+        try:
+            worst = case.error(*(program.result()(inputs) for program in programs))
+        except Exception as failure:
+            return _failed(failure)
+        return f"{worst:.2f}", "ok" if worst <= 1 else "MISMATCH"
+
+    return finish
+
+
+def _failed(failure: Exception) -> _Row:
+    if isinstance(failure, UnavailableError):
+        return "", f"skipped: {str(failure).partition('this call: ')[2]}"
+    return "", f"ERROR: {type(failure).__name__}: {failure}"

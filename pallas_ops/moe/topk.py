@@ -20,7 +20,7 @@ from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import launch
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.threads import LANES, WARPS, across_warp, dealt, total, warp_sums
-from pallas_ops.references.moe import LARGEST, SIGMOID_EPSILON, SOFTMAX_EPSILON
+from pallas_ops.references.moe import EPSILON, LARGEST
 
 MOST_EXPERTS, _MOST_GROUPS = grouped_sm90.MAX_GROUPS, 64
 _OUT = -(2**31)  # Below the key of any float.
@@ -82,7 +82,7 @@ def topk_softmax(
             values = [token.biased(*pair, peak) for pair in zip(experts, p, strict=True)]
         ids = _best(_keys(values, experts, count), experts, k, filler=count)
         weights = [odds(token.logit(expert)) * share for expert in ids]
-        factor = scale / (warp_sums(total(weights)) + SOFTMAX_EPSILON) if renormalize else scale
+        factor = scale / (warp_sums(total(weights)) + EPSILON) if renormalize else scale
         return [w * factor for w in weights], [jnp.where(i < num_real_experts, i, -1) for i in ids]
 
     return _for_each_token("topk_softmax", choose, logits, bias, k)
@@ -115,7 +115,7 @@ def grouped_topk(
             keys[i] = [jnp.where(is_kept, key, _OUT) for key in group_keys]
         ids = _best([*itertools.chain(*keys)], [*itertools.chain(*groups)], k, filler=count)
         weights = list(map(p, ids))
-        factor = scale / (warp_sums(total(weights)) + SIGMOID_EPSILON)
+        factor = scale / (warp_sums(total(weights)) + EPSILON)
         return [weight * factor for weight in weights], ids
 
     return _for_each_token("grouped_topk", choose, logits, bias, k)

@@ -120,25 +120,28 @@ class Scalar(View):
         return block.tile.per_row(self.data[0])
 
 
+_MAX_PARTS = 8  # The time to infer layouts grows faster than the number of parts.
+
+
 @dataclass(frozen=True)
 class BySweep:
-    """A body's one result, as `finish(part, value)` for each sweep of the block in turn.
+    """A body's one result, as `finish(part, value)` for a few sweeps of the block at a time.
 
-    What `finish` loads then takes up the registers of two sweeps, not of the whole row.
+    What `finish` loads then takes up the registers of two parts, not of the whole row.
     """
 
     value: Array
     finish: Callable[[Block, Array], Array]
 
     def parts(self, block: Block) -> Iterator[tuple[Block, Array]]:
-        tile = block.tile.resized(block.tile.rows, block.tile.sweep)
-
-        def finished(start: int, value: Array) -> tuple[Block, Array]:
-            part = Block(tile, block.row, block.column + start)
+        def finished(start: int, width: int, value: Array) -> tuple[Block, Array]:
+            part = Block(
+                block.tile.resized(block.tile.rows, width), block.row, block.column + start
+            )
             return part, self.finish(part, value)
 
-        # Looking one ahead puts the next sweep's loads before this one's store.
-        parts = itertools.starmap(finished, block.tile.sweeps(self.value))
+        # Looking one ahead puts the next part's loads before this one's store.
+        parts = itertools.starmap(finished, block.tile.split(self.value, _MAX_PARTS))
         return (part for part, _ in itertools.pairwise(itertools.chain(parts, [None])) if part)
 
 

@@ -109,10 +109,12 @@ class Tile:
             compat.store(ref.at[:, columns], value[:, start : start + columns.size])
             start += columns.size
 
-    def sweeps(self, value: Array) -> Iterator[tuple[int, Array]]:
-        """The first column of each sweep, and its part of `value`."""
-        for start in range(0, self.shape[1], self.sweep):
-            yield min(start, self.width - self.sweep), value[:, start : start + self.sweep]
+    def split(self, value: Array, most: int) -> Iterator[tuple[int, int, Array]]:
+        """Yields up to `most` parts of `value`, each with its first column and its width."""
+        step = self.sweep * pl.cdiv(self.shape[1] // self.sweep, most)
+        for start in range(0, self.shape[1], step):
+            first = min(start, self.width - self.sweep)
+            yield first, min(step, self.width - first), value[:, start : start + step]
 
     def read_per_row(self, ref: Ref) -> Array:
         return _load(ref, self._layout(2).reduce(1))

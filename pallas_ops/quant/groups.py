@@ -66,13 +66,22 @@ def _size(check: Check, rows: int, count: int, given: Any, *, has_indices: bool)
     return size
 
 
-def zero_fields(check: Check, qzeros: Any, shape: tuple[int, ...], bits: int) -> Any:
-    """The fields of `qzeros`, one for each scale. They are on the host unless they are traced."""
+def zero_fields(
+    check: Check, qzeros: Any, shape: tuple[int, ...], bits: int, *, less_one: bool = False
+) -> Any:
+    """Returns a field of `qzeros` for each scale, on the host unless they are traced.
+
+    Args:
+      less_one: The writer took one from every field by a subtraction from the whole word, in which
+        a field of 0 borrows from the next. An addition to the whole word undoes that.
+    """
     with jax.ensure_compile_time_eval():
         qzeros = checked_words(check, "qzeros", qzeros)
         wanted = shape[0], pl.cdiv(shape[1] * bits, 32)
         needs = f"have shape {wanted}, for scales of shape {shape} and {bits} bits"
         check.that(qzeros.shape == wanted, "qzeros", needs, qzeros.shape)
+        if less_one:
+            qzeros += (2**32 - 1) // (2**bits - 1)
         fields = unpack(qzeros, bits).reshape(shape[0], -1)[:, : shape[1]].astype(jnp.int32)
     return fields if isinstance(fields, jax.core.Tracer) else np.asarray(fields)
 

@@ -32,7 +32,9 @@ def rope_cache(
       max_positions: At most 2**24, past which f32 cannot tell positions apart.
       rotary_dim: How many channels of each head are rotated. Even.
       scaling: A model config's `rope_scaling` or `rope_parameters`, whose `rope_type` is
-        "default", "linear", "llama3" or "yarn".
+        "default", "linear", "llama3" or "yarn". A key that is not applied gets a warning. As in
+        transformers, `original_max_position_embeddings` defaults to `max_position_embeddings`, and
+        YaRN's `factor` to their ratio. Put that key in `scaling` unless it is `max_positions`.
 
     Returns:
       f32, `[max_positions, rotary_dim]`.
@@ -43,7 +45,8 @@ def rope_cache(
     check.that(max_positions <= 2**24, "max_positions", "be at most 2**24", max_positions)
     check.that(rotary_dim % 2 == 0, "rotary_dim", "be even", rotary_dim)
     check.that(check.number("theta", theta) > 1, "theta", "be above 1", theta)
-    return references.rope_cache(max_positions, *frequencies(rotary_dim, float(theta), scaling))
+    angles, scale = frequencies(max_positions, rotary_dim, float(theta), scaling)
+    return references.rope_cache(max_positions, angles, scale)
 
 
 def _queries_and_keys(check: Check, q: ArrayLike, k: ArrayLike) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Rotary frequencies under the context-extension schemes that model configs name."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,22 +11,44 @@ from pallas_ops.runtime import Check
 
 _check = Check("rope_cache")
 
+_CONTEXT = "original_max_position_embeddings"
+_COMMON_KEYS = "rope_type", "type", "rope_theta", "max_position_embeddings", _CONTEXT
+_MAGNITUDE_KEYS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
+_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", *_MAGNITUDE_KEYS),
+}
+_NEUTRAL = {"partial_rotary_factor": 1, "factor": 1, "extrapolation_factor": 1}
+_ADVICE = {
+    "partial_rotary_factor": "rotary_dim must already be the head size times it",
+    "mrope_section": "the table is right for text, whose three positions are equal",
+}
+
 
 def frequencies(
-    rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None
+    max_positions: int, rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None
 ) -> tuple[np.ndarray, float]:
-    """The f32 angle per position of each pair of channels, and a factor for the whole table."""
+    """Returns the f32 angle per position of each pair of channels, and a scale for the table."""
     plain = theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
-    if scaling is None:
-        return plain.astype(np.float32), 1.0
-    if not isinstance(scaling, Mapping):
+    if not isinstance(scaling, Mapping | None):
         raise TypeError(f"rope_cache: scaling must be a mapping, got {scaling!r}")
+    scaling = dict(scaling or {})
     own_theta = scaling.get("rope_theta", theta)
     _check.that(own_theta == theta, "theta", f"equal scaling['rope_theta'], {own_theta}", theta)
-    kind = scaling.get("rope_type", scaling.get("type"))
-    _check.one_of("scaling['rope_type']", kind, ("default", "linear", "llama3", "yarn"))
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    kind = "default" if kind == "mrope" else kind
+    _check.one_of("scaling['rope_type']", kind, tuple(_KEYS))
+    _warn_of_unused_keys(kind, scaling)
     if kind == "default":
         return plain.astype(np.float32), 1.0
+
+    # These two defaults are those of transformers.
+    longest = _setting(scaling, "max_position_embeddings", max_positions)
+    if kind == "yarn" and scaling.get(_CONTEXT) is not None:
+        scaling["factor"] = _setting(scaling, "factor", longest / _setting(scaling, _CONTEXT))
+    scaling[_CONTEXT] = _setting(scaling, _CONTEXT, longest)
 
     # Each scheme slows some share of every frequency by `factor`, and leaves the rest of it.
     factor, magnitude = _setting(scaling, "factor"), 1.0
@@ -35,26 +58,39 @@ def frequencies(
         slowed = _llama3_share(plain, scaling)
     else:
         slowed, magnitude = _yarn_share(rotary_dim, theta, scaling), _yarn_magnitude(scaling)
+        magnitude *= _setting(scaling, "attn_factor", 1)  # As in vLLM.
     return (plain * (1 - slowed + slowed / factor)).astype(np.float32), magnitude
 
 
+def _warn_of_unused_keys(kind: str, scaling: Mapping[str, Any]) -> None:
+    for key, value in scaling.items():
+        is_neutral = value is None or (key in _NEUTRAL and value == _NEUTRAL[key])
+        if key not in _COMMON_KEYS + _KEYS[kind] and not is_neutral:
+            advice = _ADVICE.get(key, f"rope_type {kind!r} has no such setting")
+            warnings.warn(
+                f"rope_cache does not apply scaling[{key!r}] = {value!r}: {advice}. "
+                "Leave the key out to accept that without a warning.",
+                stacklevel=4,
+            )
+
+
 def _llama3_share(plain: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
-    """Falls from 1 to 0 with the number of turns that a pair makes in the original context."""
+    """The share falls from 1 to 0 with the turns that a pair makes in the original context."""
     low, high = _setting(scaling, "low_freq_factor"), _setting(scaling, "high_freq_factor")
     _check.that(high >= low, "scaling['high_freq_factor']", f"be at least {low}", high)
-    turns = plain * _setting(scaling, "original_max_position_embeddings") / (2 * math.pi)
+    turns = plain * scaling[_CONTEXT] / (2 * math.pi)
     return np.clip((high - turns) / max(high - low, 1e-9), 0, 1)
 
 
 def _yarn_share(rotary_dim: int, theta: float, scaling: Mapping[str, Any]) -> np.ndarray:
-    """Rises from 0 to 1 between the pairs that make `beta_fast` and `beta_slow` turns."""
-    context = _setting(scaling, "original_max_position_embeddings")
+    """The share rises from 0 to 1 between the pairs that make `beta_fast` and `beta_slow` turns."""
+    context = scaling[_CONTEXT]
 
     def pair_making(turns: float) -> float:
         return rotary_dim / 2 * math.log(context / (2 * math.pi * turns), theta)
 
-    first = pair_making(_setting(scaling, "beta_fast", 32))
-    last = pair_making(_setting(scaling, "beta_slow", 1))
+    first = pair_making(_setting(scaling, "beta_fast") if scaling.get("beta_fast") else 32)
+    last = pair_making(_setting(scaling, "beta_slow") if scaling.get("beta_slow") else 1)
     if scaling.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rotary_dim - 1)

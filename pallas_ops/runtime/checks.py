@@ -49,14 +49,10 @@ class Check:
         return x
 
     def integers(self, name: str, value: Any, *, shape: Sequence[int] | None = None) -> Array:
-        """As int32. Wider values saturate, so that one out of range stays out of range."""
-        if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8:
-            value = value.clip(max(_INT32.min, np.iinfo(value.dtype).min), _INT32.max)
-        x = self._array(name, value)
+        """Returns int32. Wider values saturate, so that one out of range stays out of range."""
+        x = self._array(name, jax.tree.map(_saturated, value))
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(f"{self.op}: {name} must hold integers, got {x.dtype}")
-        if x.dtype.itemsize == 8:
-            x = x.clip(max(_INT32.min, jnp.iinfo(x.dtype).min), _INT32.max)
         self._shape(name, x, shape)
         return x.astype(jnp.int32)
 
@@ -94,7 +90,10 @@ class Check:
         at_most: float,
     ) -> Array:
         """As a scalar, or with the shape `rows`. Only values held on the host can be checked."""
-        x = self.integers(name, value) if dtype == jnp.int32 else self._array(name, value)
+        if dtype == jnp.int32:
+            x = self.integers(name, value)
+        else:
+            x = self._array(name, jax.tree.map(_as_real, value))
         if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
             raise TypeError(f"{self.op}: {name} must hold real numbers, got {x.dtype}")
         if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
@@ -199,3 +198,22 @@ class Check:
         except (TypeError, ValueError, OverflowError) as error:
             got = type(value).__name__
             raise TypeError(f"{self.op}: {name} must be an array, got {got}: {error}") from None
+
+
+def _saturated(value: Any) -> Any:
+    """Clamps integers to the range of int32, before JAX can wrap them around or refuse them."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return min(max(value, _INT32.min), _INT32.max)
+    if not isinstance(value, np.ndarray | np.generic | Array) or not _is_wide(value.dtype):
+        return value
+    return value.clip(max(_INT32.min, np.iinfo(value.dtype).min), _INT32.max).astype(np.int32)
+
+
+def _as_real(value: Any) -> Any:
+    """Turns the host's wide integers into floats, which JAX would first cut to 32 bits."""
+    is_wide = isinstance(value, np.ndarray | np.generic) and _is_wide(value.dtype)
+    return np.float32(value) if is_wide or type(value) is int else value
+
+
+def _is_wide(dtype: Any) -> bool:
+    return dtype in (np.uint32, np.int64, np.uint64)

@@ -44,8 +44,7 @@ def test_awq_matches_autoawq_and_is_stored_as_in_vllm(implementation):
     ],
 )
 def test_gptq_of_any_shape_traced_or_not(rows, columns, bits, group_size, version, shuffles):
-    """The zero points reach 16 or 256, which the first format stores as all ones."""
-    layer = random_layer(rows, columns, bits, group_size, version == "gptq", shuffles)
+    layer = random_layer(rows, columns, bits, group_size, shuffles)
     tensors = gptq_tensors(layer, bits, version)
     load = partial(po.MarlinWeight.from_gptq, bits=bits, checkpoint_format=version)
     for weight in load(**tensors), jax.jit(load)(**tensors), jax.jit(lambda: load(**tensors))():
@@ -75,6 +74,13 @@ def test_quantize_keeps_a_nan_to_its_group():
     is_nan = np.isnan(po.MarlinWeight.quantize(w, group_size=32).dequantize(jnp.float32))
     assert is_nan[32:, 5].all()
     assert is_nan.sum() == 32
+
+
+@pytest.mark.parametrize(("bits", "words"), [(4, [0x7777776F]), (8, [0x07070707 - 8, 0x07070707])])
+def test_a_zero_point_of_0_borrows_from_the_next_column_in_the_first_format(bits, words):
+    nines = np.full((bits, 8), 9 * (2**32 - 1) // (2**bits - 1), np.uint32)
+    weight = po.MarlinWeight.from_gptq(nines, np.ones((1, 8), "f2"), np.int32([words]), bits=bits)
+    np.testing.assert_array_equal(weight.dequantize(jnp.float32), [[9, 1, 1, 1, 1, 1, 1, 1]] * 32)
 
 
 def test_the_stored_format_is_fixed():

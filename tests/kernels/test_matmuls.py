@@ -13,6 +13,7 @@ from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases, config
 from pallas_ops.gemm.config import Config
+from pallas_ops.runtime import gpu
 from tests.checkpoints import gptq_tensors, random_layer
 from tests.support import assert_agree, assert_same_bits, golden, random
 
@@ -46,7 +47,7 @@ def test_a_flashinfer_weight_with_swizzled_scales(implementation):
 @pytest.mark.parametrize("is_symmetric", [True, False])
 def test_every_integer_weight_is_exact(bits, is_symmetric, dtype, kernel):
     """An identity matrix reads the weights out. The scales span all that is promised."""
-    layer = random_layer(64, 64, bits, 64, lowest_zero=1)
+    layer = random_layer(64, 64, bits, 64)
     exponents = np.linspace(-93, 24, 64) if dtype == BF16 else np.linspace(-22, 6.5, 64)
     layer = layer._replace(scales=((-1) ** np.arange(64) * 2**exponents)[None].astype(dtype))
     tensors = gptq_tensors(layer, bits, "gptq") | ({"qzeros": None} if is_symmetric else {})
@@ -143,8 +144,10 @@ def test_real_shapes(op, tokens, k, n):
 
 @pytest.mark.parametrize("bits", [4.125, 4.5, 9])
 @pytest.mark.parametrize("least_rows", [64, 128])
-def test_every_size_has_a_tiling_that_leaves_no_block_idle(bits, least_rows):
-    for tokens, rows, columns in np.int64(2 ** np.random.default_rng(0).uniform(0, 17, (50, 3))):
+def test_every_size_on_any_number_of_sms_leaves_no_block_idle(bits, least_rows, monkeypatch):
+    sizes = np.int64(2 ** np.random.default_rng(0).uniform(0, 17, (200, 3)))
+    for sms, (tokens, rows, columns) in enumerate(sizes, 1):
+        monkeypatch.setattr(gpu, "sm_count", lambda sms=sms: sms)
         problem = config.Problem(int(tokens), int(rows), int(columns), bits, least_rows)
         chosen = config.choose(problem)
         assert (chosen.split_k - 1) * chosen.steps(problem) * chosen.tile_k < rows
@@ -180,3 +183,11 @@ class TestBoth:
             matmul(x[:, :32], weight)
         with pytest.raises(ValueError, match="takes bf16 or f16, not f32"):
             matmul(x, weight, implementation="pallas")
+
+
+@pytest.mark.parametrize("sms", [1, 3, 11, 12, 13])
+def test_split_k_is_weighed_on_a_slice_of_a_gpu(sms, monkeypatch):
+    monkeypatch.setattr(gpu, "sm_count", lambda: sms)
+    assert config.choose(config.Problem(1, 8192, 64, bits=4.125)).split_k == (
+        4 if sms > 3 else 1 + (sms > 1)
+    )

@@ -156,7 +156,7 @@ BAD_VALUES = {
     "rope_cache: max_positions must be positive": lambda: po.rope_cache(0, 8),
     "rope_cache: max_positions must be at most": lambda: po.rope_cache(2**40, 8),
     "rope_cache: .* got 'dynamic'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "dynamic"}),
-    "must have 'original_max_position_embeddings'": lambda: po.rope_cache(8, 8, scaling=YARN),
+    "scaling must have 'factor'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "yarn"}),
     "rope_cache: theta must equal": lambda: po.rope_cache(8, 8, scaling=YARN | {"rope_theta": 5e5}),
     "sample: logits must have at least one token": lambda: po.sample(KEY, X[:, :0]),
     "sample: key must be a single key": lambda: po.sample(jax.random.split(KEY, 4), X),

@@ -91,8 +91,9 @@ class MarlinWeight:
         layout = groups.read(check, shape, scales, g_idx, group_size)
         zeros = None
         if qzeros is not None:
-            fields = groups.zero_fields(check, qzeros, layout.scales.shape, bits)
-            zeros = groups.unless_symmetric(fields + (checkpoint_format == "gptq"), bits)
+            is_v1 = checkpoint_format == "gptq"
+            fields = groups.zero_fields(check, qzeros, layout.scales.shape, bits, less_one=is_v1)
+            zeros = groups.unless_symmetric(fields, bits)
 
         rows, columns = groups.padded_shape(shape, layout.size)
         perm = layout.perm

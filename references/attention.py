@@ -75,8 +75,8 @@ def _packed(
     @jax.checkpoint
     def attend(rows: Array) -> tuple[Array, Array]:
         keys = jnp.clip(rows[0] - left, 0, tokens - span) + jnp.arange(span)
-        ahead, own = keys - rows[:, None], sequence[rows, None]
-        is_seen = (sequence[keys] == own) & (own >= 0) & (ahead >= -left) & (ahead <= right)
+        ahead, own = keys[None] - rows[:, None], sequence[rows, None]
+        is_seen = (sequence[None, keys] == own) & (own >= 0) & (ahead >= -left) & (ahead <= right)
         k_span, v_span = (lax.dynamic_slice_in_dim(x, keys[0], span) for x in (k, v))
         return attend_to(q[rows], k_span, v_span, is_seen, scale)
 
@@ -106,7 +106,7 @@ def paged_attention(
             lax.collapse(x.take(pages.clip(0), 0, mode="clip"), 0, 2) for x in (k_cache, v_cache)
         )
         own = length.clip(0, len(k)) - len(q) + jnp.arange(len(q))
-        behind = own[:, None] - jnp.arange(len(k))
+        behind = own[:, None] - jnp.arange(len(k))[None]
         is_seen = (behind >= 0) & (behind <= (len(k) if window is None else window))
         k, v = (jnp.where(is_seen.any(0)[:, None, None], x.astype(jnp.float32), 0) for x in (k, v))
         return attend_to(q, k, v, is_seen, scale)[0].astype(q.dtype)

@@ -20,7 +20,7 @@ def add_rms_norm(
 ) -> tuple[Array, Array]:
     total = x.astype(jnp.float32) + residual.astype(jnp.float32)
     y = rms_norm(total, weight, eps=eps, weight_offset=weight_offset)
-    return y.astype(x.dtype), total.astype(jnp.promote_types(x.dtype, residual.dtype))
+    return y.astype(x.dtype), total.astype(sum_dtype(x, residual))
 
 
 def dual_rms_norm(
@@ -50,4 +50,9 @@ def add_layer_norm(
 ) -> tuple[Array, Array]:
     total = x.astype(jnp.float32) + residual.astype(jnp.float32)
     y = layer_norm(total, weight, bias, eps=eps, out_dtype=x.dtype)
-    return y, total.astype(jnp.promote_types(x.dtype, residual.dtype))
+    return y, total.astype(sum_dtype(x, residual))
+
+
+def sum_dtype(x: Array, residual: Array) -> DTypeLike:
+    """The dtype of a norm's sum is f32, unless its terms have the same one."""
+    return x.dtype if x.dtype == residual.dtype else jnp.float32

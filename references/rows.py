@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .attention import sequence_of_rows
 
@@ -47,6 +47,7 @@ def decision_features(
 
     starts, stops = (x[..., None] for x in _spans(cu_markers, logits.shape[-1]))
     marker = jnp.arange(logits.shape[-1] + 2)  # Two more, so that there is always a second best.
+    marker = lax.broadcast_to_rank(marker, starts.ndim)
     logits = jnp.pad(logits.astype(jnp.float32), [(0, 0)] * (logits.ndim - 1) + [(0, 2)])
     is_own = (marker >= starts) & (marker < stops) & is_real[..., None]
     p = jax.nn.softmax(jnp.where(is_own, logits[..., None, :], 0), where=is_own)

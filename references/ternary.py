@@ -97,7 +97,7 @@ def _one_sequence(
 
 
 def _ternary_queries(q: Array) -> Array:
-    return (q > QUERY_THRESHOLD).astype(jnp.float32) - (q < -QUERY_THRESHOLD)
+    return (q > QUERY_THRESHOLD).astype(jnp.float32) - (q < -QUERY_THRESHOLD).astype(jnp.float32)
 
 
 def _packed(is_set: Array) -> Array:

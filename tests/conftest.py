@@ -14,10 +14,10 @@ os.environ.setdefault("PALLAS_OPS_CACHE", str(Path(__file__).parents[1] / "build
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jax.experimental import topologies
 
 import pallas_ops as po
 from pallas_ops.runtime.choice import UnavailableError
+from tests.compile.cards import four_gpus
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -96,6 +96,18 @@ def _on_the_cpu_unless_marked_gpu(request):
 
 
 @pytest.fixture(autouse=True)
+def _references_promote_nothing(request):
+    """Users may forbid implicit promotion, so the references are tested with it forbidden."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_strict = "reference" in marks and "promotes" not in marks
+    with (
+        jax.numpy_rank_promotion("raise" if is_strict else "allow"),
+        jax.numpy_dtype_promotion("strict" if is_strict else "standard"),
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _no_races(capsys):
     """The interpreter reports a race by printing."""
     yield
@@ -118,18 +130,7 @@ def gpus():
     """`gpus(major, minor)` is four GPUs that can be compiled for, though they are not there."""
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs jax-cuda13-plugin and jax-cuda13-pjrt")
-    h100 = (Path(__file__).parent / "h100.textproto").read_text()
-
-    @functools.cache
-    def with_capability(major, minor):
-        description = h100.replace("major: 9", f"major: {major} minor: {minor}")
-        if major < 9:
-            description = description.replace("feature_extension: ACCELERATED_FEATURES", "")
-        topology = topologies.get_topology_desc(
-            platform="cuda", target_config=description, topology="1x1x4"
-        )
-        return topology.devices
-
+    with_capability = functools.cache(four_gpus)
     # The plugin assembles for the architecture of its first kernel ever after, so that is Hopper.
     sharding = jax.sharding.make_single_device_sharding(with_capability(9, 0)[0])
     first = jax.jit(functools.partial(po.bias_act, implementation="pallas"))

@@ -1,5 +1,6 @@
 """Assertions and inputs that several test files share."""
 
+import gc
 import inspect
 import re
 from collections import Counter
@@ -13,6 +14,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.compare import error
+from pallas_ops.runtime import Op
 
 _SHARED = {
     "weight",
@@ -138,5 +140,13 @@ def collectives(compiled):
     )
 
 
-def needs_hopper(case):
+def ops():
+    return [
+        x
+        for x in gc.get_objects()
+        if type(x) is Op and x.reference.__module__.startswith("pallas_ops")
+    ]
+
+
+def is_on_tensor_cores(case):
     return case.op.__name__.endswith(("matmul", "linear", "attention", "moe"))

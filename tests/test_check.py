@@ -1,6 +1,7 @@
 """`python -m pallas_ops check`, and the comparison that it and the other tests rest on."""
 
 import inspect
+import sys
 from functools import partial
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.__main__ import main
 from pallas_ops.check.cases import CASES
+from pallas_ops.check.command import check
 from pallas_ops.check.compare import error, error_but_for_ties
 from pallas_ops.norm import kernels
 from tests.support import each_op, random
@@ -82,6 +84,22 @@ def test_the_command_fails_on_a_broken_kernel(broken, verdict, monkeypatch, caps
     jax.clear_caches()
     assert status == 1
     assert capsys.readouterr().out.count(verdict) == 3
+
+
+def test_quick_takes_one_case_of_each_op_and_counts_them(capsys):
+    assert main(["check", "--quick", "dual_rms_norm", "to_float16"]) == 0
+    out = capsys.readouterr().out
+    assert "1/2  dual_rms_norm" in out
+    assert out.endswith("2 passed, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.compile
+def test_a_kernel_whose_extra_is_not_installed_is_skipped(h100s, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    monkeypatch.setattr(jax, "devices", lambda: h100s)
+    with jax.default_device(h100s[0]):
+        assert check([case for case in CASES if case.kernel == "triton"])
+    assert capsys.readouterr().out.count("skipped: the Triton kernel needs the triton extra") == 3
 
 
 def test_an_unknown_op_is_refused(capsys):

@@ -45,9 +45,11 @@ def varlen_attention(
 
     *batch, tokens, heads, dim = q.shape
     padded, value_padded = (max(pl.next_power_of_2(x.shape[-1]), 16) for x in (q, v))
-    # Ada has the least shared memory, 99 KiB.
     row_bytes = max(padded, value_padded) * (4 if rope_cache is not None else q.dtype.itemsize)
     tile_m, tile_n = (64, 64) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (16, 16)
+    # Two stages take up to 72 KiB of shared memory, and twice that for f32 with a rope table.
+    is_large = rope_cache is not None and q.dtype == jnp.float32
+    stages = 1 if is_large and gpu.smem_bytes() < 144 * 1024 else 2
     tiles = query_tiles(cu_seqlens.reshape(math.prod(batch), -1), tokens, tile_m)
     positions, rotary = (0, 0) if rope_cache is None else rope_cache.shape
     major, minor = gpu.compute_capability()
@@ -65,7 +67,7 @@ def varlen_attention(
         grid=len(tiles) * heads,
         name="varlen_attention",
         compute_capability=10 * major + minor,
-        num_stages=2,
+        num_stages=stages,
         # Triton would write PTX for its own assembler, and it is that of CUDA 13 that reads it.
         backend_options={"ptx_version": 90, "enable_fp_fusion": True},
         HEADS=heads,

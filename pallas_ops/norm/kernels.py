@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_ops.mosaic.rowwise import Block, BySweep, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small, vector_length
+from pallas_ops.references.norm import sum_dtype
 from pallas_ops.runtime import Padding
 
 MAX_WIDTH = 32768
@@ -74,7 +74,7 @@ def add_rms_norm(
 
 
 def _with_residual(body: Callable[..., Any], x: Array, residual: Array, *weights: Any) -> RowMap:
-    results = [Rows.like(x), Rows.like(x, jnp.promote_types(x.dtype, residual.dtype))]
+    results = [Rows.like(x), Rows.like(x, sum_dtype(x, residual))]
     return RowMap(body, [Rows(x), Rows(residual), *map(Columns, weights)], results, _whole_rows(x))
 
 

@@ -92,3 +92,9 @@ def compute_capability() -> Capability:
 def sm_count() -> int:
     """The number of SMs on the default device, or on an H100 where there is no GPU."""
     return getattr(get_default_device(), "core_count", None) or _H100_SMS
+
+
+def smem_bytes() -> int:
+    """The most shared memory that a block may have. An unknown card is given the least of any."""
+    major, minor = compute_capability()
+    return 1024 * (227 if major in (9, 10) else 163 if (major, minor) == AMPERE else 99)

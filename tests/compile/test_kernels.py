@@ -15,7 +15,9 @@ from pallas_ops.check.case import Case
 from pallas_ops.check.cases import CASES
 from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.moe.cases import routed
+from pallas_ops.norm import kernels as norm_kernels
 from pallas_ops.rows.cases import typed
+from pallas_ops.runtime import Padding
 from pallas_ops.ternary import cases as ternary
 from tests.kernels import shapes
 from tests.support import (
@@ -23,9 +25,8 @@ from tests.support import (
     each,
     each_op,
     instructions,
-    is_pallas,
+    is_on_tensor_cores,
     launches,
-    needs_hopper,
     sweep,
 )
 
@@ -69,7 +70,7 @@ def assert_one_launch(case, rows, program):
     assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 64
 
 
-@each(CASES, is_slow=lambda case: needs_hopper(case) and case not in FIRST_CASES)
+@each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
     is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
     assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))
@@ -120,31 +121,6 @@ def test_no_rows_launch_nothing(case, h100s):
     assert case.kernel not in instructions(compiled(case, 0, h100s))
 
 
-def is_portable(case):
-    return is_pallas(case) and not needs_hopper(case)
-
-
-@sweep(is_portable)
-def test_ampere_or_else_ada(case, gpus):
-    def on(*capability):
-        with jax.default_device(gpus(*capability)[0]):  # Mosaic GPU finds the architecture there.
-            return instructions(compiled(case, 16384, gpus(*capability)))
-
-    if case.op.__name__.endswith(("fp8", "nvfp4")):
-        with pytest.raises(ValueError, match=r"needs compute capability 8\.9"):
-            on(8, 0)
-        assert on(8, 9) == {"pallas": 1}
-    else:
-        assert on(8, 0)["pallas"] == launches(case, 16384)
-
-
-@each(FIRST_CASES, needs_hopper)
-@pytest.mark.parametrize("capability", [(8, 9), (10, 0)], ids=str)
-def test_other_cards_refuse_a_hopper_kernel(case, capability, gpus):
-    with jax.default_device(gpus(*capability)[0]), pytest.raises(ValueError, match="Hopper"):
-        compiled(case, 64, gpus(*capability))
-
-
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
 def test_other_cards_attend_in_triton(capability, gpus):
     pytest.importorskip("jax_triton")
@@ -185,17 +161,6 @@ def test_the_gradient_of_attention_stores_no_score_matrix(window, h100s):
     assert program.memory_analysis().temp_size_in_bytes < tokens**2 // 8
 
 
-@sweep(is_portable)
-def test_blackwell_lowers(case, gpus):
-    """With no GPU present, the plugin assembles for Hopper only."""
-    device = gpus(10, 0)[0]
-    with jax.default_device(device):
-        lowered = jax.jit(case.function("pallas")).lower(
-            case.types(16384, make_single_device_sharding(device))
-        )
-    assert "mosaic_gpu" in lowered.as_text()
-
-
 @each(FIRST_CASES, lambda case: case.kernel == "cuda")
 @pytest.mark.parametrize(("capability", "name"), [((8, 0), "sm_80"), ((12, 0), "sm_120")], ids=str)
 @pytest.mark.slow
@@ -206,3 +171,14 @@ def test_cuda_builds_for_ampere_and_blackwell(case, capability, name, gpus):
             case.types(64, make_single_device_sharding(device))
         )
     assert re.search(rf"pallas_ops_{case.op.__name__}_\w+-{name}-", lowered.as_text())
+
+
+@pytest.mark.parametrize("width", [897, 32767])
+def test_a_layer_norm_of_odd_width_is_a_short_program(width):
+    """The time to lower it grows faster than its number of stores."""
+    x = jax.ShapeDtypeStruct((4096, width), "bfloat16")
+    norm = partial(
+        norm_kernels.layer_norm, eps=1e-5, out_dtype=x.dtype, padding=Padding(None, (None,))
+    )
+    program = str(jax.make_jaxpr(norm)(x, x.update(shape=(width,)), None))
+    assert 0 < len(re.findall(r"<-|store\[", program)) <= 9

@@ -13,6 +13,7 @@ from tests.support import random
 IS_SLOW_TO_INTERPRET = True
 
 
+@pytest.mark.promotes
 def test_prints_the_text_the_rate_and_the_implementations(folder, implementation, capsys):
     run(folder, "--implementation", implementation)
     output = capsys.readouterr().out

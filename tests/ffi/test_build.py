@@ -200,3 +200,24 @@ def test_an_export_holds_the_reference(nvcc):
         symbolic = export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), jnp.int32))
     for program in exported, symbolic:
         assert program.call(IDS).tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_library_cut_short_is_built_again(has_checksum, nvcc):
+    """Loading it would kill the process. Version 0.1.0 left no checksum beside it."""
+    runs = nvcc('cp /bin/sh "$out"')
+    built = cache.build(SOURCE, "sm_80")
+    whole = built.read_bytes()
+    if not has_checksum:
+        built.with_suffix(".sha256").unlink()
+    assert (cache.build(SOURCE, "sm_80"), runs()) == (built, 1)
+    built.write_bytes(whole[: len(whole) // 2])
+    assert (cache.build(SOURCE, "sm_80").read_bytes(), runs()) == (whole, 2)
+
+
+@pytest.mark.parametrize("variable", ["PALLAS_OPS_CACHE", "XDG_CACHE_HOME"])
+def test_a_tilde_is_the_home_folder(variable, tmp_path, monkeypatch):
+    monkeypatch.delenv("PALLAS_OPS_CACHE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, "~/x")
+    assert cache.folder().is_relative_to(tmp_path / "x")

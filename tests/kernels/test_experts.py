@@ -79,7 +79,9 @@ def test_the_golden_block(implementation):
         shared = po.shared_expert_gate(v["shared_out"], v["x"], v["shared_gate_w"])
     assert_array_equal(ids, v["ids"])
     assert_agree((weights, v["routed_out"] + shared), (v["weights"], v["out"]))
-    assert np.linalg.norm(routed - v["routed_out"]) < 1e-3 * np.linalg.norm(v["routed_out"])
+    assert np.linalg.norm(np.float32(routed) - v["routed_out"]) < 1e-3 * np.linalg.norm(
+        v["routed_out"]
+    )
 
 
 @pytest.mark.reference

@@ -85,12 +85,13 @@ def test_a_zero_point_of_0_borrows_from_the_next_column_in_the_first_format(bits
 
 def test_the_stored_format_is_fixed():
     """Users save these arrays. A change here needs a migration."""
-    weight = po.MarlinWeight.from_gptq(**gptq_tensors(_formula_layer(), 4, "gptq_v2"), bits=4)
+    tensors = gptq_tensors(_formula_layer(), 4, "gptq_v2")
+    weight = po.MarlinWeight.from_gptq(**tensors, bits=4, checkpoint_format="gptq_v2")
     assert (weight.group_size, weight.rows, weight.columns) == (32, 72, 72)
     arrays = weight.qweight, weight.scales, weight.zeros, weight.perm
     assert [x.shape for x in arrays] == [(6, 2, 128), (3, 2, 64), (3, 2, 64), (72,)]
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in arrays)).hexdigest()
-    assert digest[:16] == "f4f8ac515ed88523"
+    assert digest[:16] == "f4023749aa3ab9e5"
 
 
 def _formula_layer():

@@ -173,3 +173,10 @@ def test_the_last_of_many_experts_is_counted():
 def test_no_tokens_give_zero_counts():
     got = po.sort_by_expert(jnp.zeros((0, 8), int), 3)
     assert [x.tolist() for x in got] == [[0] * 3, [0] * 4, [], [], []]
+
+
+def test_unlikely_experts_that_the_bias_chose_share_the_whole_weight(implementation):
+    logits, bias = np.float32([[0, -30, -30, -30]]), np.float32([0, 12, 12, 0])
+    weights, ids = po.topk_softmax(logits, 2, bias=bias, implementation=implementation)
+    np.testing.assert_allclose(weights, [[0.5, 0.5]], rtol=1e-5)
+    np.testing.assert_array_equal(ids, [[1, 2]])

@@ -45,6 +45,7 @@ def prompts(smollm):
         return ids, np.split(llama.logits(model, hidden), batch.cu_seqlens[1:-1])
 
 
+@pytest.mark.promotes
 def test_logits_and_greedy_tokens(smollm, prompts):
     (ids, logits), model = prompts, smollm[1]
     state = decoding.prefill(model, decoding.Prompts.of(ids), max(map(len, ids)), oracle.NEW_TOKENS)
@@ -103,6 +104,7 @@ def test_a_small_qwen3_s_logits(name, tmp_path):
     np.testing.assert_allclose(logits, np.load(oracle.QWEN_RECORDING)[name], atol=1e-4, rtol=0)
 
 
+@pytest.mark.promotes
 def test_modernbert_on_packed_texts(record_property):
     folder, recorded = modernbert.locate(oracle.ENCODER), np.load(oracle.ENCODER_RECORDING)
     model, tokenizer = modernbert.load(folder, jnp.float32), hub.load_tokenizer(folder)

@@ -142,3 +142,32 @@ def test_an_index_that_int32_cannot_hold_is_refused():
     [decision] = po.explain(po.bias_act, MANY_ROWS.update(shape=(2**31,)), platform="cuda")
     assert decision.is_fallback
     assert "2**31" in decision.reason
+
+
+def decode(**options):
+    q, cache = jnp.ones((1, 1, 4, 64), jnp.bfloat16), jnp.ones((2, 16, 1, 64), jnp.bfloat16)
+    return po.paged_attention(q, cache, cache, [[0, 1]], [20], **options)
+
+
+@pytest.mark.parametrize("name", ["pallas:sm90", "pallas:sm80_decode"])
+def test_a_kernel_is_chosen_by_its_name(name):
+    [decision] = po.explain(decode, implementation=name, arch="sm_90")
+    assert (decision.implementation, decision.kernel) == ("pallas", name)
+    with po.implementation(name):
+        assert name in str(po.explain(decode, arch="sm_90"))
+
+
+def test_a_name_that_the_op_lacks_is_refused_with_those_that_it_has():
+    with pytest.raises(ValueError, match=r"no pallas:sm90 kernel \(it has pallas:sm80\)"):
+        norm(jnp.ones((1, 8)), implementation="pallas:sm90")
+    with pytest.raises(ValueError, match="implementation must be"):
+        decode(implementation="pallas:fast")
+
+
+def test_explain_answers_for_a_card_that_is_not_there():
+    [hopper], [ampere] = (po.explain(decode, arch=arch) for arch in ("sm_90a", "sm_80"))
+    assert (hopper.kernel, hopper.architectures) == ("pallas:sm80_decode", "sm_90")
+    assert (ampere.kernel, ampere.is_fallback) == (None, True)
+    assert "this GPU has 8.0" in ampere.reason
+    with pytest.raises(ValueError, match="arch must name an architecture"):
+        po.explain(lambda: decode(), arch="hopper")

@@ -88,6 +88,7 @@ def item(stack, index):
 
 
 @pytest.mark.parametrize("scan", [flax_scan, equinox_scan])
+@pytest.mark.promotes
 def test_a_scan_over_stacked_modules(scan, stack, implementation):
     want = X
     for w in (item(stack, i) for i in range(LAYERS)):

@@ -15,7 +15,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
-from pallas_ops.ffi import Library
 from pallas_ops.runtime import choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
@@ -52,10 +51,10 @@ def shard_shapes(request, monkeypatch):
         return padding.padded_reference(call, *flat)
 
     monkeypatch.setattr(
-        choice, "choose", lambda call, types, *_: choose(_named(call), types, "cuda")
+        choice, "choose", lambda call, types, *_: choose(_named(call), types, "cuda", "explain")
     )
     monkeypatch.setattr(primitive, "_run_kernel", run)
-    monkeypatch.setattr(Library, "_obstacle", lambda self: None)
+    monkeypatch.setattr(Kernel, "unavailable", lambda self: None)
     with _STANDS_IN(request.node.nodeid):
         yield shapes
 

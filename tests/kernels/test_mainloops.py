@@ -1,0 +1,187 @@
+"""Each tensor-core kernel, named, on inputs long enough to go twice around its pipelines."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_ops as po
+from pallas_ops.attention import split_kv
+from pallas_ops.attention.cases import packed, paged
+from pallas_ops.check.case import E4M3, F16, Case, Random, normal
+from pallas_ops.check.cases import FIRST_CASES
+from pallas_ops.check.command import kernel_error
+from pallas_ops.gemm import cases as gemm
+from pallas_ops.moe.cases import routed
+from pallas_ops.mosaic.pipeline import Pipeline
+from pallas_ops.runtime import gpu
+from pallas_ops.ternary import cases as ternary
+from tests.support import is_on_tensor_cores, ops, shared
+
+
+class Long(NamedTuple):
+    """A case for the kernel `name`, and how many pipelines that has."""
+
+    name: str
+    pipelines: int
+    case: Case
+
+    def __str__(self):
+        return f"{self.case} {self.name}"
+
+
+def given(*values):
+    return Random((len(values),), np.int32, lambda rng, size: np.array(values))
+
+
+def long(op, name, pipelines, label, arguments, **more):
+    averages = op.__name__.endswith(("attention", "moe")) or "norm" in label
+    case = Case(op, label, lambda _: arguments | more, rounds_weights=averages)
+    return Long(name, pipelines, case)
+
+
+_paged = partial(long, po.paged_attention)
+_ternary = partial(long, ternary.ternary_attention)
+LONG = [
+    long(
+        po.varlen_attention,
+        "sm90",
+        3,
+        "causal",
+        packed(700, (2, 1), 128, causal=True, return_lse=True, cu_seqlens=given(0, 37, 37, 680)),
+    ),
+    long(
+        po.varlen_attention,
+        "sm90",
+        3,
+        "window, rope",
+        packed(470, (2, 2), 64, F16, rotary=32, window=(150, 70), cu_seqlens=given(0, 450, 470)),
+    ),
+    _paged("sm80_decode", 0, "", paged(2, (2, 1), 128, pages=26), lengths=given(409, 37)),
+    _paged(
+        "sm80_decode",
+        0,
+        "FP8, window",
+        paged(1, (2, 1), 128, stored=E4M3, page_size=64, pages=8, window=430),
+        lengths=given(501),
+    ),
+    _paged(
+        "sm90",
+        2,
+        "window",
+        paged(2, (4, 1), 128, queries=5, page_size=32, pages=13, window=330),
+        lengths=given(409, 37),
+    ),
+    _ternary("sm80_decode", 1, "", ternary.attended(2, 1, 400, (2, 1), 64), lengths=given(391, 9)),
+    _ternary(
+        "sm90",
+        3,
+        "causal",
+        ternary.attended(1, 70, 700, (2, 1), 128, causal=True),
+        offset=given(610),
+    ),
+    long(gemm.marlin_matmul, "sm90", 1, "4 bits", gemm.marlin_product(5, 3584, 64)),
+    long(
+        gemm.marlin_matmul,
+        "sm90",
+        1,
+        "8 bits, zero points",
+        gemm.marlin_product(5, 3584, 64, F16, bits=8, has_zeros=True),
+    ),
+    long(gemm.nvfp4_matmul, "sm90", 1, "", gemm.nvfp4_product(5, 3584, 64)),
+    long(
+        po.linear,
+        "sm90",
+        1,
+        "norm, gated, residual",
+        gemm.linear_product(5, 896, 128, has_norm=True, gated=True),
+        residual=normal(5, 64, std=0.1),
+    ),
+    long(po.grouped_matmul, "sm90", 1, "small groups", gemm.grouped(40, 3, 1664, 128)),
+    long(po.grouped_matmul, "sm90", 1, "large groups", gemm.grouped(300, 2, 384, 128)),
+    long(po.fused_moe, "sm90", 1, "", routed(9, 4, 2, 896, 64)),
+]
+each_long = pytest.mark.parametrize("long", LONG, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _no_splits(request, monkeypatch):
+    """Nothing is split among blocks, so each mainloop runs for long."""
+    if request.node.get_closest_marker("interpret"):
+        monkeypatch.setattr(gpu, "sm_count", lambda: 1)
+        monkeypatch.setattr(split_kv, "num_splits", lambda blocks, keys: 1)
+
+
+@pytest.fixture
+def wraps(monkeypatch):
+    """How often the consumers of each pipeline came back to its first stage."""
+    counts, wait = defaultdict(int), Pipeline.consumer_wait
+
+    def counted(pipeline, step):
+        def record(key, stages, step):
+            counts[key] = max(counts[key], int(step) // stages)
+
+        jax.debug.callback(partial(record, pipelines(pipeline), pipeline.stages), step)
+        return wait(pipeline, step)
+
+    seen = []
+
+    def pipelines(pipeline):
+        if not any(pipeline.full is full for full in seen):
+            seen.append(pipeline.full)
+        return next(i for i, full in enumerate(seen) if full is pipeline.full)
+
+    monkeypatch.setattr(Pipeline, "consumer_wait", counted)
+    return counts
+
+
+@pytest.mark.interpret
+@each_long
+def test_the_interpreted_mainloop_wraps_its_pipelines_twice(long, wraps):
+    assert kernel_error(long.case, f"interpret:{long.name}", 1) <= 1
+    assert sum(count >= 2 for count in wraps.values()) >= long.pipelines, dict(wraps)
+
+
+@pytest.mark.gpu
+@each_long
+def test_the_mainloop_on_a_gpu(long):
+    assert kernel_error(long.case, f"pallas:{long.name}", 1) <= 1
+
+
+@pytest.mark.interpret
+def test_the_triton_mainloop_in_tritons_interpreter():
+    pytest.importorskip("jax_triton")
+    environment = os.environ | {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
+    subprocess.run(
+        [sys.executable, "-m", "tests.kernels.triton_on_cpu"], env=environment, check=True
+    )
+
+
+def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
+    names = {case.op.__name__ for case in FIRST_CASES if is_on_tensor_cores(case)}
+    declared = {(op.name, k.name) for op in ops() for k in op.kernels if k.kind == "pallas"}
+    covered = {(long.case.op.__name__, long.name) for long in LONG}
+    assert {kernel for kernel in declared if kernel[0] in names} == covered
+
+
+def _short_cases():
+    firsts = {case.op.__name__: case for case in FIRST_CASES}
+    return sorted({(firsts[long.case.op.__name__], long.name) for long in LONG}, key=str)
+
+
+@pytest.mark.parametrize(("case", "name"), _short_cases(), ids=str)
+def test_vmap_of_each_kernel_equals_a_loop(case, name, kernel):
+    draws = [case.draw(2, seed) for seed in range(2)]
+    mapped = {key for key in draws[0] if key not in shared(case)}
+    inputs = draws[0] | {key: np.stack([draw[key] for draw in draws]) for key in mapped}
+    in_axes = {key: 0 if key in mapped else None for key in inputs}
+    got = jax.jit(jax.vmap(case.function(f"{kernel}:{name}"), in_axes=(in_axes,)))(inputs)
+    reference = jax.jit(case.function("xla"))
+    want = [reference(draws[0] | {key: draw[key] for key in mapped}) for draw in draws]
+    assert case.error(got, jax.tree.map(lambda *x: np.stack(x), *want)) <= 1

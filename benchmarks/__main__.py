@@ -3,55 +3,93 @@
 import argparse
 import json
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
 
 import jax
 
-from benchmarks import page
-from benchmarks.models import report as models
-from benchmarks.rowwise import report as rowwise
-from benchmarks.suites import SUITES, recorded, updated_page
+from benchmarks import baseline, report, runner, timing
+from benchmarks.suites import SUITES
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(dest="command", required=True)
-    measure = commands.add_parser("run", help="time a suite on this GPU, and write the results")
-    measure.add_argument("suite", choices=SUITES)
+    measure = commands.add_parser("run", help="time suites on this GPU, and write the results")
+    measure.add_argument("suites", nargs="+", choices=SUITES, metavar="suite", help="%(choices)s")
     measure.add_argument("--ops", nargs="+", metavar="OP", help="ops or models (default: all)")
-    measure.add_argument("--out", type=Path, required=True, help="a JSON file")
-    show = commands.add_parser("report", help="print the tables for a file of results")
+    measure.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        help="a JSON file for one suite, or a folder that gets SUITE/results.json for each",
+    )
+    measure.add_argument("--baseline", type=Path, help="a checkout of another commit, to time too")
+    show = commands.add_parser("report", help="print the table and the missed targets of a run")
     show.add_argument("suite", choices=SUITES)
     show.add_argument("results", type=Path, nargs="?", help="default: the recorded ones")
     commands.add_parser("docs", help="regenerate the tables and plots from the recorded results")
     options = parser.parse_args()
 
-    if options.command == "docs":
-        page.PAGE.write_text(updated_page())
-        rowwise.plot(recorded("rowwise"))
-        models.plot(recorded("models"))
-        return
-    suite = SUITES[options.suite]
+    if options.command == "run":
+        return _run(options, measure)
     if options.command == "report":
-        file = options.results or page.results_file(options.suite)
+        file = options.results or report.results_file(options.suite)
         if not file.is_file():
             parser.error(f"there are no results in {file}; `run` writes them")
-        print(suite.tables(json.loads(file.read_text())))
-        return
+        _show(options.suite, json.loads(file.read_text()))
+        return 0
+    from benchmarks import plots
 
-    known = sorted(set(map(suite.subject, suite.workloads)))
+    report.PAGE.write_text(report.updated_page(SUITES))
+    plots.bandwidth(report.recorded("rowwise"))
+    plots.models(report.recorded("models"))
+    return 0
+
+
+def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    known = sorted({workload.subject for suite in options.suites for workload in SUITES[suite]})
     if unknown := set(options.ops or ()) - set(known):
         parser.error(f"unknown op {min(unknown)!r}; choose from {', '.join(known)}")
+    if len(options.suites) > 1 and not options.out.is_dir():
+        parser.error("for several suites, --out must be a folder that exists")
+    if options.baseline and not (options.baseline / "pallas_ops").is_dir():
+        parser.error(f"{options.baseline} is no checkout: it has no pallas_ops folder")
     if jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU")
-    with options.out.open("a"):  # A path that cannot be written fails now, not after the run.
-        pass
-    results = suite.run([w for w in suite.workloads if suite.subject(w) in (options.ops or known)])
-    options.out.write_text(page.to_json(results))
-    print(suite.tables(results))
+    chosen = [
+        (suite, workload)
+        for suite in options.suites
+        for workload in SUITES[suite]
+        if workload.subject in (options.ops or known)
+    ]
+    files = {
+        suite: report.results_file(suite, options.out) if options.out.is_dir() else options.out
+        for suite, _ in chosen
+    }
+    for file in files.values():  # A path that cannot be written fails now, not after the run.
+        file.parent.mkdir(exist_ok=True)
+        file.open("a").close()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        other = options.baseline and baseline.load(options.baseline, Path(scratch))
+        records = runner.run([workload for _, workload in chosen], other)
+    ceiling = timing.copy_ceiling()
+    for suite, file in files.items():
+        own = [record for (name, _), record in zip(chosen, records, strict=True) if name == suite]
+        results = report.results_of(own, ceiling)
+        file.write_text(report.to_json(results))
+        _show(suite, results)
+    return int(any("failed" in record for record in records))
+
+
+def _show(suite: str, results: report.Results) -> None:
+    print(report.table(results))
+    print("\n".join(report.misses(results, SUITES[suite])) or "Every target is met.", end="\n\n")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

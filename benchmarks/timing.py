@@ -1,11 +1,12 @@
-"""The clocks: kernel time with a cold L2, and a device loop for small calls."""
+"""The clocks, and the compiled programs that can be called again and again for them."""
 
 import statistics
 import timeit
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import cycle, islice
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 import jax
@@ -16,16 +17,17 @@ from jax.experimental.mosaic.gpu import profiler
 
 from pallas_ops.check.case import Inputs
 
-COPIES = 3
+_COPIES = 3
 _REPEATS = 15
 _CALLS_IN_LOOP_BODY = 32
 _LOOP_STEPS = 64
+LOOP_CALLS = _CALLS_IN_LOOP_BODY * _LOOP_STEPS
 _FLUSH_BYTES = 2**28
 _CEILING_BYTES = 2**31
 
 
 class _AlreadyCompiled:
-    """Looks like a jitted function, so that the profiler calls `run` and does not trace it."""
+    """It looks like a jitted function, so that the profiler calls `run` and does not trace it."""
 
     def __init__(self, run: Callable[[], Any]) -> None:
         self.run = run
@@ -37,157 +39,158 @@ class _AlreadyCompiled:
 
 
 def trace_kernels(run: Callable[[], Any]) -> list[tuple[str, float]]:
-    """The name and the milliseconds of every kernel that `run` launches, from any library."""
+    """Returns the name and the milliseconds of every kernel that `run` launches."""
     cupti = profiler.Cupti(finalize=False)
     _, kernels = cupti.measure(_AlreadyCompiled(run), aggregate=False)()
     return kernels
 
 
-def kernel_time(calls: Sequence[Callable[[], Any]]) -> float:
-    """The median microseconds that a call spends in kernels.
+@dataclass(frozen=True)
+class Clock:
+    """A way to time a call. `measure` returns microseconds, under "us" and maybe other keys.
 
-    The calls, each on its own `COPIES` of the inputs, take turns, and recent results are kept
-    alive. So no call finds anything of its own in L2, and each writes back as much of its
-    predecessor's output as it leaves behind.
+    Attributes:
+      copies: The call must take turns on this many copies of its inputs.
+      is_wall: The clock counts the gaps between launches too, and does not use the profiler.
     """
 
-    def run() -> None:
-        recent: deque[Any] = deque(maxlen=len(calls))
-        for call in islice(cycle(calls), _REPEATS):
-            recent.append(jax.block_until_ready(call()))
-
-    times = [milliseconds for _, milliseconds in trace_kernels(run)]
-    each = len(times) // _REPEATS
-    return 1e3 * statistics.median(sum(times[i : i + each]) for i in range(0, len(times), each))
+    measure: Callable[[Callable[[], Any]], dict[str, float]]
+    copies: int = 1
+    is_wall: bool = False
 
 
-def flushed_kernel_time(call: Callable[[], Any]) -> tuple[float, int]:
-    """The median microseconds that `call` spends in kernels, and how many those are.
-
-    It is for inputs so small that copies would share L2: a large array is read before each call.
-    """
+@cache
+def _flush() -> tuple[Callable[[], Any], int]:
+    """Returns a call that empties L2 by reading a large array, and its number of kernels."""
     flush = partial(jax.jit(jnp.sum), jnp.ones(_FLUSH_BYTES // 4, jnp.float32))
+    jax.block_until_ready(flush())
+    return flush, len(trace_kernels(flush))
+
+
+def _cold(call: Callable[[], Any]) -> dict[str, float]:
+    flush, flush_kernels = _flush()
 
     def run() -> None:
         for _ in range(_REPEATS):
             jax.block_until_ready(flush())
             jax.block_until_ready(call())
 
+    return _median_kernel_time(run, skipped=flush_kernels)
+
+
+def _streaming(call: Callable[[], Any]) -> dict[str, float]:
+    def run() -> None:
+        recent: deque[Any] = deque(maxlen=_COPIES)
+        for _ in range(_REPEATS):
+            recent.append(jax.block_until_ready(call()))
+
+    for _ in range(_COPIES):
+        jax.block_until_ready(call())
+    return _median_kernel_time(run)
+
+
+def _median_kernel_time(run: Callable[[], None], skipped: int = 0) -> dict[str, float]:
     times = np.reshape([milliseconds for _, milliseconds in trace_kernels(run)], (_REPEATS, -1))
-    own = times[:, len(trace_kernels(flush)) :]
-    return 1e3 * float(np.median(own.sum(1))), own.shape[1]
+    return {"us": 1e3 * float(np.median(times[:, skipped:].sum(1)))}
 
 
-def wall_time(call: Callable[[], Any]) -> float:
-    """The median microseconds of a call that waits for its results, with the gaps in it."""
-    return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=_REPEATS))
+def _awaited(call: Callable[[], Any], repeats: int = _REPEATS) -> float:
+    seconds = timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=repeats)
+    return 1e6 * statistics.median(seconds)
 
 
-def step_times(call: Callable[[], Any], repeats: int = 7) -> tuple[float, float]:
-    """The mean microseconds of a call in a queue of them, and the median of one that is awaited.
-
-    In a queue, the host prepares a call while the device runs the one before.
-    """
+def _queued(call: Callable[[], Any], repeats: int = 7) -> dict[str, float]:
     running, ends = call(), []
     for _ in range(repeats + 1):
         running, _ = call(), jax.block_until_ready(running)
         ends.append(timeit.default_timer())
     jax.block_until_ready(running)
-    alone = timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=repeats)
-    return 1e6 * float(np.mean(np.diff(ends))), 1e6 * statistics.median(alone)
+    return {"us": 1e6 * float(np.mean(np.diff(ends))), "awaited_us": _awaited(call, repeats)}
 
 
-def copies_of(inputs: Inputs) -> list[Inputs]:
-    first = jax.device_put(inputs)
-    return [first, *(jax.tree.map(jnp.copy, first) for _ in range(COPIES - 1))]
+COLD = Clock(_cold)
+"""The median time in a call's kernels, with L2 emptied before each call."""
+
+STREAMING = Clock(_streaming, copies=_COPIES)
+"""The same for calls larger than L2. Recent results are kept alive, so no call finds anything of
+its own in L2, and each writes back as much of the one before as it leaves behind."""
+
+IN_LOOP = Clock(lambda call: {"us": _awaited(call)}, is_wall=True)
+"""The median wall time of a program from `lower_loop`."""
+
+QUEUED = Clock(_queued, is_wall=True)
+"""The mean wall time in a queue of calls, where the host prepares one while the device runs
+another. It also gives the median of calls that each start on an idle device."""
 
 
 def copy_ceiling() -> int:
-    """The GB/s of a large copy."""
-    return round(_CEILING_BYTES / copy_time(_CEILING_BYTES) / 1e3)
+    """Measures the GB/s of a large copy."""
+    bits = jax.random.bits(jax.random.key(0), (_CEILING_BYTES // 8,))
+    copies = cycle([bits, *(jnp.copy(bits) for _ in range(_COPIES - 1))])
+    invert = jax.jit(jnp.invert)  # XLA turns a plain copy into a memcpy, which is not a kernel.
+    return round(_CEILING_BYTES / _streaming(lambda: invert(next(copies)))["us"] / 1e3)
 
 
-def copy_time(bytes_moved: int) -> float:
-    """The microseconds of a copy that reads half of `bytes_moved` and writes the other half."""
-    words = np.resize(
-        np.random.default_rng(0).integers(2**32, size=2**20, dtype=np.uint32), bytes_moved // 8
-    )
-    copy = jax.jit(jnp.invert)  # XLA turns a plain copy into a memcpy, which is not a kernel.
-    return kernel_time([partial(copy, jax.device_put(words)) for _ in range(COPIES)])
+def lower_repeatable(
+    function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
+) -> Any:
+    """Lowers one call, with the arguments `in_place` donated."""
+    joined = jax.jit(lambda donated, others: function(donated | others), donate_argnums=0)
+    return joined.lower(*_split_inputs(types, in_place))
 
 
-def _split_results(results: Any, in_place: Sequence[str]) -> tuple[list[Any], Inputs]:
-    """The new arrays among `results`, and by name those that replace an argument."""
-    leaves = jax.tree.leaves(results)
-    count = len(leaves) - len(in_place)
-    return leaves[:count], dict(zip(in_place, leaves[count:], strict=True))
+def bind_repeatable(compiled: Any, inputs: Inputs, in_place: Sequence[str]) -> Callable[[], Any]:
+    donated, others = _split_inputs(inputs, in_place)
+    donated = jax.tree.map(jnp.copy, donated)
+
+    def call() -> Any:
+        results = compiled(donated, others)
+        donated.update(_split_results(results, in_place)[1])
+        return results
+
+    return call
 
 
-class Repeatable:
-    """One compiled call that can be made again and again, with the arguments `in_place` donated."""
-
-    def __init__(
-        self, function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
-    ) -> None:
-        self._in_place = in_place
-        joined = jax.jit(lambda donated, others: function(donated | others), donate_argnums=0)
-        self.compiled = joined.lower(*self._split(types)).compile()
-
-    def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        donated, others = self._split(inputs)
-        donated = jax.tree.map(jnp.copy, donated)
-
-        def call() -> Any:
-            results = self.compiled(donated, others)
-            donated.update(_split_results(results, self._in_place)[1])
-            return results
-
-        return call
-
-    def _split(self, inputs: Inputs) -> tuple[Inputs, Inputs]:
-        donated = {name: inputs[name] for name in self._in_place}
-        return donated, {name: x for name, x in inputs.items() if name not in donated}
-
-
-class DeviceLoop:
-    """A compiled loop that calls an op back to back, as the layers of a decode step do.
+def lower_loop(function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]) -> Any:
+    """Lowers a loop of `LOOP_CALLS` calls back to back, as the layers of a decoding step make them.
 
     Each call waits behind a barrier for the one before and keeps its own results, so XLA can
     neither merge calls, overlap them, nor hoist them out of the loop. The inputs stay in L2.
     """
 
-    def __init__(
-        self, function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
-    ) -> None:
-        def step(_: Any, state: Any) -> Any:
-            inputs = state[0]
-            results: list[Any] = [None]
-            for _ in range(_CALLS_IN_LOOP_BODY):
-                inputs, results[-1] = lax.optimization_barrier((inputs, results[-1]))
-                new, replaced = _split_results(function(inputs), in_place)
-                inputs = inputs | replaced
-                results.append(new)
-            return inputs, results[1:]
+    def step(_: Any, state: Any) -> Any:
+        inputs = state[0]
+        results: list[Any] = [None]
+        for _ in range(_CALLS_IN_LOOP_BODY):
+            inputs, results[-1] = lax.optimization_barrier((inputs, results[-1]))
+            new, replaced = _split_results(function(inputs), in_place)
+            inputs = inputs | replaced
+            results.append(new)
+        return inputs, results[1:]
 
-        def loop(state: Any) -> Any:
-            return lax.fori_loop(0, _LOOP_STEPS, step, state)
+    loop = jax.jit(partial(lax.fori_loop, 0, _LOOP_STEPS, step), donate_argnums=0)
+    return loop.lower(jax.eval_shape(step, 0, (types, None)))
 
-        self._types = jax.eval_shape(step, 0, (types, None))
-        self.compiled = jax.jit(loop, donate_argnums=0).lower(self._types).compile()
 
-    def time(self, inputs: Inputs) -> float:
-        """The median microseconds of one call."""
-        return wall_time(self._bind(inputs)) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY)
+def bind_loop(compiled: Any, inputs: Inputs, in_place: Sequence[str]) -> Callable[[], Any]:
+    """The call returns the new arrays of the loop's last op."""
+    results = jax.tree.map(lambda t: np.zeros(t.shape, t.dtype), compiled.out_info[1])
+    state = [jax.tree.map(jnp.copy, inputs), jax.device_put(results)]
 
-    def launches(self, inputs: Inputs) -> int:
-        """The kernels in one call. Ask after all timing: the profiler slows launches for good."""
-        return round(len(trace_kernels(self._bind(inputs))) / (_LOOP_STEPS * _CALLS_IN_LOOP_BODY))
+    def call() -> Any:
+        state[:] = jax.block_until_ready(compiled(tuple(state)))
+        return state[1][-1]
 
-    def _bind(self, inputs: Inputs) -> Callable[[], None]:
-        results = jax.tree.map(lambda t: np.zeros(t.shape, t.dtype), self._types[1])
-        state = [jax.device_put((inputs, results))]
+    return call
 
-        def run() -> None:
-            state[0] = jax.block_until_ready(self.compiled(state[0]))
 
-        return run
+def _split_inputs(inputs: Inputs, in_place: Sequence[str]) -> tuple[Inputs, Inputs]:
+    donated = {name: inputs[name] for name in in_place}
+    return donated, {name: x for name, x in inputs.items() if name not in donated}
+
+
+def _split_results(results: Any, in_place: Sequence[str]) -> tuple[list[Any], Inputs]:
+    """Returns the new arrays among `results`, and by name those that replace an argument."""
+    leaves = jax.tree.leaves(results)
+    count = len(leaves) - len(in_place)
+    return leaves[:count], dict(zip(in_place, leaves[count:], strict=True))

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import pallas_ops as po
-from benchmarks.page import PAGE
-from benchmarks.suites import SUITES, updated_page
+from benchmarks.report import PAGE, updated_page
+from benchmarks.suites import SUITES
 from pallas_ops.check.cases import CASES
 
 ROOT = Path(__file__).parents[1]
@@ -37,12 +37,12 @@ def test_the_api_page_has_every_name_and_argument(name):
 
 
 def test_the_benchmark_page_is_generated_from_the_results():
-    assert PAGE.read_text() == updated_page()
+    assert PAGE.read_text() == updated_page(SUITES)
 
 
 def test_every_op_is_benchmarked():
     suites = [suite for name, suite in SUITES.items() if name != "models"]
-    timed = {workload.case.op for suite in suites for workload in suite.workloads}
+    timed = {workload.case.op for suite in suites for workload in suite}
     assert timed == {case.op for case in CASES}
 
 

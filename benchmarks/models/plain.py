@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from benchmarks.attention.xla import banded
 from benchmarks.moe import xla
 from examples import llama, modernbert
 
@@ -20,6 +21,7 @@ class Form(NamedTuple):
 
     attention: Literal["cudnn", "xla"]
     experts: Callable[..., Array] = xla.dense_layer
+    packs: bool = False
 
     def attend(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
         return jax.nn.dot_product_attention(q, k, v, implementation=self.attention, **options)
@@ -75,20 +77,50 @@ def _feed_forward(form: Form, config: llama.Config, mlp: Any, x: Array) -> Array
 
 
 def encode(form: Form, model: modernbert.Model, tokens: Array, lengths: Array) -> Array:
-    """The final hidden states of padded `[sequences, N]` tokens, with an f32 residual like ours."""
-    config, dtype, at = model.config, model.embedding.dtype, jnp.arange(tokens.shape[1])
+    """Returns the final hidden states of padded `[sequences, N]` tokens."""
+    at = jnp.arange(tokens.shape[1])
+
+    def attend(q: Array, k: Array, v: Array, window: int | None) -> Array:
+        # cuDNN has no window that looks ahead, so it takes that as a mask.
+        mask = None if window is None else (jnp.abs(at - at[:, None]) <= window)[None, None]
+        limits = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        return form.attend(q, k, v, mask=mask, **limits)
+
+    return _encode(model, tokens, at, attend)
+
+
+def encode_packed(
+    form: Form, longest: int, model: modernbert.Model, tokens: Array, offsets: Array
+) -> Array:
+    """Returns those of packed tokens. Only a layer with no window pads them, for its attention."""
+    rows, lengths = jnp.arange(len(tokens)), jnp.diff(offsets)
+    sequence = (rows[:, None] >= offsets[1:]).sum(1)
+    position, padded = rows - offsets[sequence], offsets[:-1, None] + jnp.arange(longest)
+
+    def attend(q: Array, k: Array, v: Array, window: int | None) -> Array:
+        if window is not None:
+            return banded(q, k, v, sequence, window=window, backend=form.attention)
+        q, k, v = (x.take(padded, axis=0, mode="clip") for x in (q, k, v))
+        limits = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        return form.attend(q, k, v, **limits)[sequence, position]
+
+    return _encode(model, tokens, position, attend)
+
+
+def _encode(
+    model: modernbert.Model, tokens: Array, positions: Array, attend: Callable[..., Array]
+) -> Array:
+    """The residual is in f32, like ours."""
+    config, dtype = model.config, model.embedding.dtype
     norm = partial(_layer_norm, eps=config.eps)
     gelu = partial(jax.nn.gelu, approximate=False)
-    attend = partial(form.attend, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
     residual = norm(model.embedding[tokens].astype(jnp.float32), model.embedding_norm)
     for layer, window in zip(model.layers, config.windows, strict=True):
         x = residual if layer.attention_norm is None else norm(residual, layer.attention_norm)
         x = x.astype(dtype)
         q, k, v = ((x @ w.T).reshape(*tokens.shape, -1, config.head_dim) for w in layer.qkv)
-        angles = (model.global_rope if window is None else model.local_rope)[: len(at)]
-        # cuDNN has no window that looks ahead, so it takes that as a mask.
-        mask = None if window is None else (jnp.abs(at - at[:, None]) <= window)[None, None]
-        heads = attend(_rotate(q, angles), _rotate(k, angles), v, mask=mask)
+        angles = (model.global_rope if window is None else model.local_rope)[positions]
+        heads = attend(_rotate(q, angles), _rotate(k, angles), v, window)
         residual += heads.reshape(x.shape) @ layer.attention_out.T
         x = norm(residual, layer.mlp_norm).astype(dtype)
         residual += _gated(gelu, x, layer.gate_up, layer.down)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from benchmarks.contest import OURS
 from benchmarks.models import plain, weights
 from benchmarks.models.plain import Caches, Form
 from benchmarks.models.weights import Draw, Shape
+from benchmarks.runner import OURS
 from examples import llama, modernbert
 
 
@@ -48,6 +48,10 @@ class Program(NamedTuple):
             return states
 
         return call
+
+    def states(self, compiled: Any = None) -> np.ndarray:
+        """Runs once, and returns the states that can be compared with another program's."""
+        return np.asarray(self.bind(compiled)(), np.float32)[self.comparable]
 
 
 Programs = dict[str, Program]
@@ -124,7 +128,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Encode:
-    """Texts that we pack end to end, and that plain JAX pads to the longest."""
+    """We pack the texts end to end. Plain JAX pads them, or packs them outside attention."""
 
     lengths: tuple[int, ...]
     steps = 1
@@ -138,12 +142,15 @@ class Encode:
         def uncached(encode: Callable[..., Array]) -> Callable[..., Any]:
             return lambda model, inputs, _: (encode(model, *inputs), None)
 
-        return {OURS: Program(uncached(modernbert.encode), model, packed)} | {
-            name: Program(
-                uncached(partial(plain.encode, form)), model, (tokens, lengths), None, is_real
-            )
-            for name, form in forms.items()
-        }
+        def in_plain_jax(form: Form) -> Program:
+            if form.packs:
+                encode = partial(plain.encode_packed, form, max(self.lengths))
+                return Program(uncached(encode), model, packed)
+            encode = partial(plain.encode, form)
+            return Program(uncached(encode), model, (tokens, lengths), None, is_real)
+
+        ours = Program(uncached(modernbert.encode), model, packed)
+        return {OURS: ours} | {name: in_plain_jax(form) for name, form in forms.items()}
 
 
 def _tokens(shape: Shape, *size: int) -> np.ndarray:

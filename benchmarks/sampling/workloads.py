@@ -1,14 +1,16 @@
-"""What is timed, and the targets."""
+"""Sampling and speculative verification, beside plain JAX and FlashInfer."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 import pallas_ops as po
+from benchmarks.ops import XLA, Form, OpWorkload, Peer
+from benchmarks.runner import BASELINE, OURS
 from benchmarks.sampling import xla
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
 from pallas_ops.sampling import cases
@@ -18,27 +20,54 @@ VOCABULARY = 128256
 DRAFTS = 4
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A case, and its forms in plain JAX besides the reference.
+def _likely_drafts(inputs: Inputs) -> Inputs:
+    """Makes each draft pass about two times in three."""
+    if "target_probs" in inputs:
+        drafts = np.roll(inputs["candidates"].clip(0), -1, 1)[..., None]
+        for name in inputs.keys() & {"target_probs", "draft_probs"}:
+            np.put_along_axis(inputs[name], drafts, 2 * inputs[name].sum(-1, keepdims=True), -1)
+            inputs[name] /= inputs[name].sum(-1, keepdims=True)
+        inputs["candidates"] = inputs["candidates"].clip(0)
+    return inputs
 
-    Attributes:
-      speedups: For each batch that has a target: the best XLA form's time over ours.
-    """
 
-    case: Case
-    forms: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    speedups: Mapping[int, float] = field(default_factory=dict)
+def _is_plausible(case: Case, name: str, inputs: Inputs, results: Any, wanted: Any) -> bool:
+    """Other contenders draw their own random numbers, so their tokens only have to be possible."""
+    got, want = results[0], wanted[0]
+    if case.op is po.sampling_probs:
+        return np.allclose(got, want, rtol=1e-3, atol=0)
+    if name in (OURS, BASELINE):  # They are exact, but for a draw that lies on a boundary.
+        return np.count_nonzero(got != want) <= got.size // 64
+    if case.op is po.sample:  # FlashInfer's joint filter takes top-p of the whole row.
+        filters = case.options | ({"top_p": 1} if "top_k" in case.options else {})
+        probs = po.sampling_probs(inputs["logits"], **filters, implementation="xla")
+        return bool(jnp.take_along_axis(probs, got[:, None], 1).all())
+    if case.op is po.verify_chain_sampling:
+        is_accepted = got[:, 1:] >= 0
+        return bool((got[:, :-1] == inputs["candidates"][:, 1:])[is_accepted].all())
+    return np.array_equal(got, want)
 
-    def draw(self, batch: int) -> Inputs:
-        inputs = self.case.draw(batch)
-        if "target_probs" in inputs:  # Drafts that pass about two times in three.
-            drafts = np.roll(inputs["candidates"].clip(0), -1, 1)[..., None]
-            for name in inputs.keys() & {"target_probs", "draft_probs"}:
-                np.put_along_axis(inputs[name], drafts, 2 * inputs[name].sum(-1, keepdims=True), -1)
-                inputs[name] /= inputs[name].sum(-1, keepdims=True)
-            inputs["candidates"] = inputs["candidates"].clip(0)
-        return jax.device_put(inputs)
+
+def _at_each_batch(
+    case: Case, forms: Mapping[str, Callable[..., Any]], speedups: Mapping[int, float] = {}
+) -> Iterator[OpWorkload]:
+    """`speedups` are those wanted over the usual forms in XLA, by batch."""
+
+    def form(function: Callable[..., Any]) -> Form:
+        return Form(lambda inputs: function(**inputs, **case.options))
+
+    names = {name: f"{name} {XLA}" if name == xla.TWO_LEVEL else f"{XLA}, {name}" for name in forms}
+    for batch in BATCHES:
+        yield OpWorkload(
+            replace(case, label=f"{case.label}, batch {batch}".removeprefix(", ")),
+            batch,
+            {XLA: speedups[batch]} if speedups else {},
+            {names[name]: form(function) for name, function in forms.items()},
+            [Peer("flashinfer", "flashinfer", "contenders", {"op": case.op.__name__})],
+            adjust=_likely_drafts,
+            is_right=partial(_is_plausible, case),
+            reference=f"{XLA}, reference",
+        )
 
 
 def _chains(rows: int, has_draft: bool) -> dict[str, Any]:
@@ -52,7 +81,7 @@ def _flat(rng: np.random.Generator, size: int) -> np.ndarray:
 
 
 def _zipf(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Logits whose probabilities fall as their rank to the power 1.5."""
+    """Draws logits whose probabilities fall as their rank to the power 1.5."""
     return rng.exponential(1.5, size)
 
 
@@ -73,13 +102,17 @@ _WITH_DRAFT = replace(_CHAIN, label="with draft_probs", arguments=partial(_chain
 _top_k = partial(_filtering, label="top-k 50, top-p 0.9", top_k=50, top_p=0.9)
 
 WORKLOADS = (
-    Workload(_CHAIN, xla.CHAIN, {1: 2, 64: 3}),
-    Workload(_WITH_DRAFT, xla.CHAIN, {1: 2, 64: 3}),
-    Workload(_top_k(po.sample, dtype=F32), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
-    Workload(_top_k(po.sample, dtype=BF16), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
-    Workload(_filtering(po.sample, "top-p 0.9", F32, top_p=0.9), xla.SAMPLE_TOP_P),
-    Workload(_filtering(po.sample, "top-p 0.9, Zipf", F32, _zipf, top_p=0.9), xla.SAMPLE_TOP_P),
-    Workload(_filtering(po.sample, "no filter", F32), xla.SAMPLE),
-    Workload(_top_k(po.sampling_probs, dtype=F32), xla.PROBS_TOP_K),
-    Workload(Case(po.verify_chain_greedy, "", partial(cases.matches, length=DRAFTS + 1), "cuda")),
+    *_at_each_batch(_CHAIN, xla.CHAIN, {1: 2, 64: 3}),
+    *_at_each_batch(_WITH_DRAFT, xla.CHAIN, {1: 2, 64: 3}),
+    *_at_each_batch(_top_k(po.sample, dtype=F32), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
+    *_at_each_batch(_top_k(po.sample, dtype=BF16), xla.SAMPLE_TOP_K, {1: 2.5, 64: 20}),
+    *_at_each_batch(_filtering(po.sample, "top-p 0.9", F32, top_p=0.9), xla.SAMPLE_TOP_P),
+    *_at_each_batch(
+        _filtering(po.sample, "top-p 0.9, Zipf", F32, _zipf, top_p=0.9), xla.SAMPLE_TOP_P
+    ),
+    *_at_each_batch(_filtering(po.sample, "no filter", F32), xla.SAMPLE),
+    *_at_each_batch(_top_k(po.sampling_probs, dtype=F32), xla.PROBS_TOP_K),
+    *_at_each_batch(
+        Case(po.verify_chain_greedy, "", partial(cases.matches, length=DRAFTS + 1), "cuda"), {}
+    ),
 )

@@ -206,7 +206,7 @@ def _saturated(value: Any) -> Any:
         return min(max(value, _INT32.min), _INT32.max)
     if not isinstance(value, np.ndarray | np.generic | Array) or not _is_wide(value.dtype):
         return value
-    return value.clip(max(_INT32.min, np.iinfo(value.dtype).min), _INT32.max).astype(np.int32)
+    return value.clip(_INT32.min if value.dtype.kind == "i" else 0, _INT32.max).astype(np.int32)
 
 
 def _as_real(value: Any) -> Any:

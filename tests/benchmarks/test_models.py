@@ -1,6 +1,7 @@
 """The whole-model suite compares like with like, and our side compiles to few launches."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,12 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from benchmarks import timing
-from benchmarks.contest import OURS
-from benchmarks.models import run
 from benchmarks.models.plain import Form
 from benchmarks.models.tasks import Decode, Encode, Prefill, abstract
 from benchmarks.models.weights import Shape
-from benchmarks.models.workloads import PLAIN, WORKLOADS, Workload
+from benchmarks.models.workloads import PLAIN, WORKLOADS, check_agreement
 from benchmarks.moe import xla
-from benchmarks.suites import SUITES
+from benchmarks.runner import OURS
 from tests.support import instructions
 
 DENSE = Shape(2, 32, 16, 4, 2, 8, 50, dtype=jnp.float32)
@@ -31,9 +29,12 @@ FORMS = {PLAIN: Form("xla")}
         (replace(DENSE, layers=1), Decode(1, 5, int4=True, steps=2), Form("xla")),
         (EXPERTS, Decode(2, 15, steps=3), Form("xla", xla.dense_layer)),
         (EXPERTS, Prefill(20), Form("xla", xla.ragged_layer)),
+        (EXPERTS, Prefill(20), Form("xla", xla.gathered_layer)),
+        (EXPERTS, Prefill(20), Form("xla", partial(xla.padded_layer, slack=0.5))),
         (ENCODER, Encode((9, 1, 4)), Form("xla")),
+        (ENCODER, Encode((9, 1, 4)), Form("xla", packs=True)),
     ],
-    ids=["int4", "decode", "prefill", "encode"],
+    ids=["int4", "decode", "ragged", "gathered", "padded", "encode", "packed"],
 )
 def test_plain_jax_computes_what_we_do(shape, task, form):
     ours, plain = task.programs(shape, {PLAIN: form}).values()
@@ -44,26 +45,10 @@ def test_plain_jax_computes_what_we_do(shape, task, form):
 
 
 def test_a_model_that_differs_is_not_timed():
-    programs = Encode((9, 1, 4)).programs(ENCODER, FORMS)
-    model = programs[PLAIN].model
-    programs[PLAIN] = programs[PLAIN]._replace(
-        model=replace(model, final_norm=model.final_norm * 1.011)
-    )
+    ours, plain = Encode((9, 1, 4)).programs(ENCODER, FORMS).values()
+    wrong = plain._replace(model=replace(plain.model, final_norm=plain.model.final_norm * 1.011))
     with pytest.raises(RuntimeError, match=r"plain JAX differ by 1\.1%"):
-        run.check_agreement(programs, {})
-
-
-def test_a_run_reports_a_step_of_the_fastest_form(monkeypatch):
-    times = iter([(6000, 8000), (20000, 21000), (9000, 10000)])
-    monkeypatch.setattr(timing, "step_times", lambda call: next(times))
-    monkeypatch.setattr(timing, "trace_kernels", lambda call: [("gemm_1", 1), ("gemm_2", 3)] * 2)
-    forms = {f"{PLAIN}, {name}": Form("xla") for name in ("slow", "fast")}
-    monkeypatch.setattr(Workload, "programs", lambda self: self.task.programs(self.shape, forms))
-    results = run.run([Workload("tiny", "decode", DENSE, Decode(1, 5, steps=2), 2)])
-    assert (results["calls"][0]["launches"], results["calls"][0]["kernels"]) == (2, {"gemm": 4000})
-    page = SUITES["models"].tables(results)
-    assert "| tiny decode | 3.00 | 4.50 | 1.50x | 2x | 1.25x | 2 |" in page
-    assert "- tiny decode: 1.50x plain JAX, against 2x." in page
+        check_agreement(PLAIN, ours.states(), wrong.states())
 
 
 def ours(workload, layers, device=None):
@@ -93,4 +78,5 @@ def test_the_encoder_does_not_copy_its_queries_keys_and_values(h100s):
 @pytest.mark.parametrize("workload", WORKLOADS, ids=str)
 def test_the_kernels_agree_with_cudnn_at_the_real_width(workload):
     shape = replace(workload.shape, layers=2, vocabulary=1024)
-    run.check_agreement(workload.task.programs(shape, {PLAIN: Form("cudnn")}), {})
+    programs = workload.task.programs(shape, {PLAIN: Form("cudnn")})
+    check_agreement(PLAIN, programs[OURS].states(), programs[PLAIN].states())

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, note, settings
 from jax.sharding import make_single_device_sharding
 
 import pallas_ops as po
-from benchmarks.timing import Repeatable
+from benchmarks.timing import lower_repeatable
 from pallas_ops.check.case import Case
 from pallas_ops.check.cases import CASES
 from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
@@ -58,7 +58,7 @@ def compiled(case, rows, devices, is_default=False):
         pytest.importorskip("jax_triton")
     types = case.types(rows, make_single_device_sharding(devices[0]))
     function = case.function(None if is_default else case.kernel)
-    return Repeatable(function, types, case.in_place).compiled
+    return lower_repeatable(function, types, case.in_place).compile()
 
 
 def assert_one_launch(case, rows, program):

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
-from pallas_ops.runtime import choice, padding, primitive
+from pallas_ops.runtime import Kernel, choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
     assert_agree,

@@ -1,14 +1,16 @@
-"""The same ops in PyTorch, for `torch.compile` and Liger. Each peer is timed if it is installed."""
+"""The row ops in PyTorch, for `torch.compile` and Liger."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-import jax
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from benchmarks.peers.pytorch import finished, tensors
+from benchmarks.runner import Calls
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -112,26 +114,14 @@ def _liger(op: str, t: dict[str, Any]) -> Callable[[], Any] | None:
     return None
 
 
-def contenders(op: str, copies: Sequence[dict[str, Any]]) -> dict[str, list[Callable[[], Any]]]:
-    """For each peer, a call on each set of arguments. JAX arrays among them are cloned."""
-    torch.compiler.reset()
-    compiled = torch.compile(globals()[op], dynamic=False)
-    tensors = [
-        {
-            name: torch.from_dlpack(x).clone() if isinstance(x, jax.Array) else x
-            for name, x in arguments.items()
-        }
-        for arguments in copies
-    ]
-    calls: dict[str, list[Any]] = {"torch.compile": [partial(compiled, **t) for t in tensors]}
-    if importlib.util.find_spec("liger_kernel"):
-        calls["Liger"] = [_liger(op, t) for t in tensors]
-    return {
-        name: [partial(_finish, call) for call in each] for name, each in calls.items() if all(each)
-    }
+@cache
+def _compiled(op: str) -> Callable[..., Any]:
+    return torch.compile(globals()[op], dynamic=False)
 
 
-def _finish(call: Callable[[], Any]) -> Any:
-    results = call()
-    torch.cuda.synchronize()
-    return results
+def contenders(op: str, **arguments: Any) -> Calls:
+    own = tensors(arguments)
+    calls = {"torch.compile": finished(_compiled(op), **own)}
+    if importlib.util.find_spec("liger_kernel") and (liger := _liger(op, own)):
+        calls["Liger"] = finished(liger)
+    return calls

@@ -1,13 +1,14 @@
 """The same work in FlashInfer, which draws its own random numbers."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import torch
 from flashinfer import sampling
 from torch import Tensor
+
+from benchmarks.peers.pytorch import finished, tensors
+from benchmarks.runner import Calls
 
 
 def _verify_chain_sampling(
@@ -45,17 +46,7 @@ def _sampling_probs(logits: Tensor, top_k: int, top_p: float) -> dict[str, Any]:
     return {"renorm": renormalised}
 
 
-def contenders(op: str, arguments: dict[str, Any]) -> dict[str, Callable[[], Any]]:
-    """A call for each way that FlashInfer has of doing `op`."""
-    tensors = {
-        name: torch.from_dlpack(x).clone() if isinstance(x, jax.Array) else x
-        for name, x in arguments.items()
-    }
-    forms = globals().get(f"_{op}", lambda **_: {})(**tensors)
-    return {name: partial(_finish, call) for name, call in forms.items()}
-
-
-def _finish(call: Callable[[], Any]) -> Any:
-    result = call()
-    torch.cuda.synchronize()
-    return result
+def contenders(op: str, **arguments: Any) -> Calls:
+    """Returns a call for each way that FlashInfer has of doing `op`."""
+    forms = globals().get(f"_{op}", lambda **_: {})(**tensors(arguments))
+    return {f"FlashInfer, {name}": finished(call) for name, call in forms.items()}

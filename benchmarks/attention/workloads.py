@@ -1,0 +1,81 @@
+"""Packed attention, beside FlashAttention-3, tokamax, cuDNN and plain JAX."""
+
+import importlib.util
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_ops as po
+from benchmarks.attention import xla
+from benchmarks.ops import Form, OpWorkload, Peer, fixed
+from pallas_ops.attention import cases
+from pallas_ops.check.case import F32, Case, Inputs
+
+CUDNN, FA3, TOKAMAX, BANDED = "cuDNN", "FA3", "tokamax", "banded JAX"
+_MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
+
+
+def cudnn(arguments: Inputs, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(**arguments, **options, implementation="cudnn")
+
+
+def _in_plain_jax(lengths: Any, window: int | None, causal: bool) -> dict[str, Form]:
+    offsets, longest = np.cumsum([0, *lengths]), max(lengths)
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    position = np.arange(offsets[-1]) - offsets[sequence]
+
+    def padded(inputs: Inputs) -> Inputs:
+        """cuDNN has no window that looks ahead, so it takes that as a mask."""
+        at, counts = jnp.arange(longest), jnp.array(lengths, jnp.int32)
+        rows = jnp.minimum(offsets[:-1, None] + at, offsets[-1] - 1)
+        arguments = {name: inputs[name[0]][rows] for name in ("query", "key", "value")}
+        if window is not None:
+            arguments["mask"] = (jnp.abs(at - at[:, None]) <= window)[None, None]
+        if min(lengths) < longest:
+            arguments |= {"query_seq_lengths": counts, "key_value_seq_lengths": counts}
+        return arguments
+
+    def banded(backend: Any, block: int, inputs: Inputs) -> jax.Array:
+        arrays = *(inputs[name] for name in "qkv"), jnp.asarray(sequence)
+        return xla.banded(*arrays, window=window or 0, backend=backend, block=block)
+
+    forms = {CUDNN: Form(partial(cudnn, is_causal=causal), padded, lambda y: y[sequence, position])}
+    for how in [("cudnn", 128), ("cudnn", 256), ("xla", 128)] if window else ():
+        forms["{}, {} on {} rows".format(BANDED, *how)] = Form(partial(banded, *how))
+    return forms
+
+
+def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **how: Any) -> OpWorkload:
+    offsets, mask = np.cumsum([0, *lengths]), (how.get("window"), how.get("causal", False))
+
+    def arguments(rows: int) -> Inputs:
+        return cases.packed(rows, *sizes, **how) | {"cu_seqlens": fixed(offsets)}
+
+    case = Case(po.varlen_attention, label, arguments)
+    if "rotary" in how or sizes[-1] == F32:
+        return OpWorkload(case, int(offsets[-1]))
+    forms = _in_plain_jax(lengths, *mask)
+    if importlib.util.find_spec("jax_triton"):
+        forms["our Triton"] = Form(case.function("triton"))
+    if importlib.util.find_spec("tokamax"):
+        from benchmarks.peers import tokamax
+
+        forms |= tokamax.forms(offsets, sizes[1], *mask)
+    fa3 = Peer("flash_attn_interface", "flash_attention", "varlen")
+    return OpWorkload(case, int(offsets[-1]), targets or {FA3: 1}, forms, [fa3])
+
+
+_ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
+
+WORKLOADS = (
+    _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, FA3: 1}),
+    _packed("mixed, window 64, rope", _MIXED, *_ENCODER, window=64, rotary=64),
+    _packed("mixed, window 64, f32", _MIXED, *_ENCODER, F32, window=64),
+    _packed("mixed", _MIXED, *_ENCODER),
+    _packed("mixed, rope", _MIXED, *_ENCODER, rotary=64),
+    _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1, FA3: 1}),
+    _packed("causal 8 x 512", [512] * 8, *_DECODER, causal=True),
+)

@@ -1,0 +1,69 @@
+"""Quantised matmuls, beside the same product in bf16."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_ops as po
+from benchmarks.ops import Form, OpWorkload, Peer
+from pallas_ops.check.case import F16, Case, Inputs
+from pallas_ops.gemm import cases
+
+BF16, HUMMING = "bf16", "Humming"
+_LARGE, _SQUARE = (8192, 28672), (4096, 4096)
+
+
+def _in_bf16(weight: Callable[[Inputs], jax.Array]) -> dict[str, Form]:
+    """Returns XLA's matmul on the float weight, in both of its layouts."""
+    return {
+        f"{BF16}, [K, N]": Form(lambda xw: xw[0] @ xw[1], lambda i: (i["x"], weight(i))),
+        f"{BF16}, [N, K]": Form(lambda xw: xw[0] @ xw[1].T, lambda i: (i["x"], weight(i).T)),
+    }
+
+
+def _marlin(
+    tokens: int, shape: tuple[int, int], label: str, targets: Any, **how: Any
+) -> OpWorkload:
+    def weight_of(**inputs: Any) -> po.MarlinWeight:
+        arrays: Any = [inputs.get(name) for name in ("codes", "weight_scales", "zeros", "order")]
+        return po.MarlinWeight(*arrays, **dict(case.options["layout"]))
+
+    arguments = partial(cases.marlin_product, k=shape[0], n=shape[1], **how)
+    case = Case(cases.marlin_matmul, f"{tokens} x {shape[0]} x {shape[1]}{label}", arguments)
+    peers = [Peer("humming", "humming", "int4_matmul", {"weight_of": weight_of})]
+    if tokens <= 16:
+        peers.append(Peer("torch", "pytorch", "int4_matmul", {"weight_of": weight_of}))
+    forms = _in_bf16(lambda inputs: weight_of(**inputs).dequantize(jnp.bfloat16))
+    return OpWorkload(case, tokens, targets, forms, [] if how else peers)
+
+
+def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> OpWorkload:
+    def weight(inputs: Inputs) -> jax.Array:
+        array = po.NVFP4Array(inputs["codes"], inputs["weight_scales"], inputs["global_scale"])
+        return po.dequantize_nvfp4(array, jnp.bfloat16).T
+
+    arguments = partial(cases.nvfp4_product, k=shape[0], n=shape[1])
+    case = Case(cases.nvfp4_matmul, f"{tokens} x {shape[0]} x {shape[1]}", arguments)
+    return OpWorkload(case, tokens, targets, _in_bf16(weight))
+
+
+WORKLOADS = (
+    _marlin(1, _LARGE, "", {BF16: 2.9, HUMMING: 1}),
+    _marlin(16, _LARGE, "", {BF16: 2.6, HUMMING: 1}),
+    _marlin(128, _LARGE, "", {BF16: 1.1}),
+    _marlin(4096, _LARGE, "", {BF16: 0.85}),
+    _marlin(1, _SQUARE, "", {BF16: 1.4}),
+    _marlin(16, _SQUARE, "", {BF16: 1.4}),
+    _marlin(128, _SQUARE, "", {}),
+    _marlin(768, _SQUARE, "", {HUMMING: 1}),
+    _marlin(16, _LARGE, ", zero points", {}, has_zeros=True, scale_dtype=F16),
+    _marlin(16, _LARGE, ", act-order", {}, has_perm=True),
+    _marlin(16, _LARGE, ", 8 bits", {}, bits=8),
+    _nvfp4(1, _LARGE, {BF16: 2.2}),
+    _nvfp4(16, _LARGE, {BF16: 2.2}),
+    _nvfp4(4096, _LARGE, {}),
+    _nvfp4(1, _SQUARE, {}),
+)

@@ -1,0 +1,1 @@
+"""The same ops in other libraries. Each module is imported only if its library is installed."""

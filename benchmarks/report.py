@@ -1,0 +1,115 @@
+"""A suite's results: their JSON, their table, their place in the docs and their missed targets."""
+
+import datetime
+import importlib.metadata
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks.ops import COPY, REFERENCE
+from benchmarks.runner import BASELINE, OURS, Record, Workload
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+_SLOWEST_AGAINST_BASELINE = 0.97
+_DISTRIBUTIONS = {
+    "torch.compile": "torch",
+    "PyTorch int4": "torch",
+    "Liger": "liger-kernel",
+    "FA3": "tokenspeed-fa3",
+    "Humming": "humming-kernels",
+    "SGLang": "sglang",
+    "FlashInfer": "flashinfer-python",
+    "tokamax": "tokamax",
+}
+
+Results = dict[str, Any]
+
+
+def results_of(records: Sequence[Record], copy_gb_per_s: int) -> Results:
+    """Adds the card, the date and the versions of the libraries that were timed."""
+    timed = {name for record in records for name in record["us"]}
+    libraries = ["jax", *(library for name, library in _DISTRIBUTIONS.items() if name in timed)]
+    return {
+        "device": jax.devices()[0].device_kind,
+        "date": datetime.date.today().isoformat(),
+        "versions": {library: importlib.metadata.version(library) for library in libraries},
+        "copy_gb_per_s": copy_gb_per_s,
+        "calls": list(records),
+    }
+
+
+def results_file(suite: str, folder: Path = Path(__file__).parent) -> Path:
+    return folder / suite / "results.json"
+
+
+def recorded(suite: str) -> Results:
+    return json.loads(results_file(suite).read_text())
+
+
+def to_json(results: Results) -> str:
+    """Gives each record a line of its own, so that two runs diff well."""
+
+    def dump(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'"{key}": {dump(value)}' for key, value in results.items()) + "\n}\n"
+
+
+def times(results: Results, record: Record) -> dict[str, float]:
+    """Returns each contender's microseconds, and those of a copy of the workload's bytes."""
+    copy = {COPY: record["bytes"] / results["copy_gb_per_s"] / 1e3} if "bytes" in record else {}
+    return record["us"] | copy
+
+
+def table(results: Results, *, with_baseline: bool = True) -> str:
+    records = [record for record in results["calls"] if OURS in record["us"]]
+    names = {name for record in records for name in times(results, record)} - {OURS}
+    names -= set() if with_baseline else {BASELINE}
+    rivals = sorted(names, key=lambda name: (name == REFERENCE, name == COPY, name.lower()))
+    is_awaited = any("awaited_us" in record for record in records)
+
+    def row(record: Record) -> list[str]:
+        us = times(results, record)
+        cells = [f"{us[r]:,.1f} ({us[r] / us[OURS]:.2f}x)" if r in us else "" for r in rivals]
+        if is_awaited:
+            alone = record["awaited_us"]
+            best = min(time for name, time in alone.items() if name not in (OURS, BASELINE))
+            cells.append(f"{best / alone[OURS]:.2f}x")
+        return [record["case"], f"{us[OURS]:,.1f}", *cells, str(record.get("launches", ""))]
+
+    header = ["call", OURS, *rivals, *["if awaited"] * is_awaited, "our launches"]
+    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *map(row, records)]
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    heading = f"{results['device']}, {results['date']}: {versions}."
+    if COPY in names:
+        heading += f" The copy ceiling is {results['copy_gb_per_s']:,} GB/s."
+    return f"{heading}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def misses(results: Results, workloads: Sequence[Workload]) -> Iterator[str]:
+    targets = {str(workload): workload.targets for workload in workloads}
+    for record in results["calls"]:
+        case, us = record["case"], times(results, record)
+        for name, failure in record.get("failed", {}).items():
+            yield f"{case}: {name} failed with {failure}"
+        wanted = {BASELINE: _SLOWEST_AGAINST_BASELINE} if BASELINE in us else {}
+        for name, target in (wanted | dict(targets.get(case, {}))).items() if OURS in us else ():
+            if name not in us:
+                yield f"{case}: {name} was not timed."
+            elif (speedup := us[name] / us[OURS]) < target:
+                yield f"{case}: {speedup:.2f}x {name}, against a target of {target:.3g}x."
+
+
+def updated_page(suites: Iterable[str]) -> str:
+    """Returns the benchmark page with each suite's recorded table in its generated section."""
+    page, end = PAGE.read_text(), "<!-- end generated -->\n"
+    for suite in suites:
+        before, start, rest = page.partition(f"<!-- generated: {suite} -->\n")
+        generated = table(recorded(suite), with_baseline=False)
+        page = before + start + generated + end + rest.split(end, 1)[1]
+    return page

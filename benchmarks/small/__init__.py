@@ -1,0 +1,1 @@
+"""The small suite: its workloads and its recorded results."""

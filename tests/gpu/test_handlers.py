@@ -1,6 +1,5 @@
 """The CUDA handlers: their own checks, CUDA graphs, and compute-sanitizer."""
 
-
 import jax
 import jax.numpy as jnp
 import pytest

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
+from tests.kernels import filters
 from tests.kernels.test_mainloops import LONG
 
 pytestmark = [
@@ -44,7 +45,7 @@ def test_the_cuda_kernels(tool):
 
 @pytest.mark.parametrize("op", sorted({long.case.op.__name__ for long in LONG}))
 def test_the_tensor_core_kernels(op):
-    assert_clean("memcheck", "attention|matmul|linear|moe", op)
+    assert_clean("memcheck", "attention|decoding|matmul|linear|moe", op)
 
 
 def exercise_tensor_cores(op):

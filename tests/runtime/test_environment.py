@@ -17,14 +17,14 @@ import sys, jax, numpy as np, pallas_ops as po
 from tests.compile.cards import four_gpus
 
 jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
-from jax._src import cache_key, compiler
+from jax._src import compiler
 
 mesh = jax.sharding.Mesh(four_gpus(9, 0), "x")
 rows = jax.ShapeDtypeStruct((64, 256), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
 lowered = jax.jit(lambda x: po.silu_and_mul(x, implementation="pallas")).lower(rows)
 assert "CustomSPMDPartitioning" in lowered.as_text()
 options, backend = compiler.get_compile_options(1, 4), jax.devices()[0].client
-print(cache_key.get(lowered.compiler_ir(), np.array(jax.devices()), options, backend))
+print(compiler._get_cache_key(options, backend, lowered.compiler_ir(), np.array(jax.devices())))
 """
 
 

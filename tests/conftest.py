@@ -81,8 +81,9 @@ def pytest_runtest_call(item):
     """A gpu test skips if its kernel is for another card, or needs what is not installed."""
     try:
         return (yield)
-    except UnavailableError as error:
-        if item.get_closest_marker("gpu"):
+    except (UnavailableError, po.FallbackWarning) as error:
+        is_absent = isinstance(error, UnavailableError) or "the triton extra" in str(error)
+        if is_absent and item.get_closest_marker("gpu"):
             pytest.skip(str(error))
         raise
 

@@ -17,7 +17,7 @@ PYTEST := $(TEST_VENV)/bin/python -m pytest -q
 # These need the card to themselves, so a whole run on a GPU does them apart.
 ALONE := $(if $(ARGS),,$(if $(HAS_GPU),tests/gpu/test_huge.py))
 
-.PHONY: demo test
+.PHONY: demo test quick
 demo: .venv/demo-installed
 	.venv/bin/python examples/generate.py $(ARGS)
 
@@ -26,6 +26,11 @@ test: $(TEST_VENV)/test-installed
 ifneq ($(ALONE),)
 	$(PYTEST) $(ALONE)
 endif
+
+quick: $(TEST_VENV)/test-installed
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal -m 'not gpu and not slow' \
+	  -k 'not vmap' tests/kernels/test_mainloops.py tests/kernels/test_golden.py tests/test_layout.py \
+	  tests/runtime/test_choice.py tests/runtime/test_errors.py
 
 define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("Needs Python 3.12 or later: pass PYTHON=python3.12")'

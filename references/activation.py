@@ -13,7 +13,7 @@ from .quant import quantize_fp8
 
 
 def _gelu(x: Array) -> Array:
-    """With `erf`, which XLA runs twice as fast as the `erfc` in `jax.nn.gelu`."""
+    """GELU is computed with `erf`, which XLA runs twice as fast as the `erfc` in `jax.nn.gelu`."""
     return x / 2 * (1 + lax.erf(x * math.sqrt(0.5)))
 
 

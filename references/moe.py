@@ -124,7 +124,7 @@ def _product(x: Array, weight: Array) -> Array:
 
 
 def _cleaned(logits: Array) -> Array:
-    """In f32, with -inf for NaN and the largest finite value for +inf."""
+    """Widens to f32, with -inf for NaN and the largest finite value for +inf."""
     logits = logits.astype(jnp.float32)
     return jnp.where(logits > -jnp.inf, jnp.minimum(logits, LARGEST), -jnp.inf)
 

@@ -15,7 +15,7 @@ MASK_VALUE = -1e9
 
 
 def percentile_rank(percentile: float, count: int) -> int:
-    """In f32, as unsloth-rs works it out."""
+    """Works in f32, as unsloth-rs does."""
     return int(np.float32(percentile) / np.float32(100) * np.float32(count - 1))
 
 
@@ -70,7 +70,7 @@ def ternary_attention(
     scale: float,
     float_queries: bool,
 ) -> Array:
-    """It is causal if it has an `offset`."""
+    """Attention to ternary keys is causal if it has an `offset`."""
     batch, keys = q.shape[:-3], v.shape[-3]
     if 0 in (q.shape[-3], keys):
         return jnp.zeros((*q.shape[:-1], v.shape[-1]), v.dtype)

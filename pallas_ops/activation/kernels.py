@@ -14,7 +14,7 @@ from pallas_ops.runtime import Padding
 
 
 def _one_sweep(x: Array, width: int, row_sweeps: int) -> Callable[[int], Tile]:
-    """As wide as divides the row. Each thread has four loads in flight, unless `x` is small."""
+    """The widest tile that divides the row. A thread has four loads in flight on a large `x`."""
     vector = math.gcd(vector_length(x), width)
     lanes = max(math.gcd(THREADS, width // vector), 16)
 

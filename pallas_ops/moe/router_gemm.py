@@ -20,7 +20,7 @@ from pallas_ops.mosaic.threads import LANES, WARPS
 
 
 class _Tiling(NamedTuple):
-    """Of a block, which has at most 32 results. It reads `sweeps` of the width at once."""
+    """A block's tile has at most 32 results, and reads `sweeps` of the width at once."""
 
     tokens: int
     experts: int
@@ -37,7 +37,7 @@ def loses(x: Array, weight: Array) -> str | None:
     """The bounds are from timings of a 256 x 7168 weight on an H200."""
     tokens = math.prod(x.shape[:-1])
     if x.dtype == weight.dtype != jnp.float32:
-        return None if 2 <= tokens <= 4 else "XLA is as fast on halves"
+        return None if 2 <= tokens <= 4 else "XLA is as fast on bf16 and f16"
     return "XLA is as fast on over 64 tokens" if tokens > 64 else None
 
 

@@ -114,7 +114,7 @@ class _Block:
 
     @property
     def own_experts(self) -> list[Register]:
-        """Those whose counters this thread adds up."""
+        """The experts whose counters this thread adds up."""
         count = self.counters.shape[1] // THREADS
         return [thread_index() * count + i for i in range(count)]
 
@@ -132,7 +132,7 @@ class _Block:
                 visit(index, expert, (index <= last) & (expert >= 0) & (expert < self.experts))
 
     def count(self) -> list[tuple[Register, ...]]:
-        """For each of the thread's own experts, the ids in each warp's run."""
+        """Counts the ids in each warp's run, for each of the thread's own experts."""
         counters, warp, own = self.counters, threads.warp_index(), self.own_experts
         for expert in own:
             for other in range(WARPS):
@@ -166,7 +166,7 @@ class _Block:
                 threads.write(result.offsets, [self.item, expert + 1], end, expert < self.experts)
 
     def _add_up(self, table: Any) -> Any:
-        """For the thread's own experts, the ids in all blocks, and those in the earlier ones."""
+        """Counts the ids of the thread's own experts in all blocks, and in the earlier ones."""
         own, blocks = self.own_experts, table.shape[0]
         at_once = min(blocks, max(_TABLE_BATCH // len(own), 1))
 

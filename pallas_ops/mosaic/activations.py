@@ -47,7 +47,7 @@ def gelu(x: Array) -> Array:
 
 
 def gelu_tanh(x: Array) -> Array:
-    """By (1 + tanh(u)) / 2 = sigmoid(2u), since the hardware's tanh has only 11 good bits."""
+    """Uses (1 + tanh(u)) / 2 = sigmoid(2u), since the hardware's tanh has only 11 good bits."""
     slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
     return _over_one_plus_exp2(x, x * (x * x * (0.044715 * slope) + slope))
 

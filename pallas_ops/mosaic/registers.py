@@ -38,7 +38,7 @@ def thread_index() -> Register:
 
 
 def constant(value: float, dtype: DTypeLike) -> Register:
-    """A pair of halves that both hold `value`."""
+    """A pair whose members both hold `value`."""
     bits = np.full(2, value, dtype).view(np.int32)[0]
     return plgpu.layout_cast(jnp.full(THREADS, bits), LAYOUT)
 
@@ -63,7 +63,7 @@ def load(ref: Ref, index: Register, offsets: Sequence[int], count: int = 1) -> l
 
 
 def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike) -> Register:
-    """`a * b + c` on pairs of halves, rounded once. `a` may be subnormal."""
+    """`a * b + c` on pairs of bf16 or f16, rounded once. `a` may be subnormal."""
 
     def simulate(a: Register, b: Register, c: Register | None = None) -> Register:
         x, y = _values(a, dtype), _values(b, dtype)
@@ -80,7 +80,7 @@ def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike)
 
 
 def pair_of(*values: Register, dtype: DTypeLike) -> Register:
-    """Two f32 values, rounded to a pair of halves."""
+    """Two f32 values, rounded to a pair of bf16 or f16."""
 
     def simulate(*bits: Register) -> Register:
         return _pair(lax.bitcast_convert_type(jnp.stack(bits, 1), jnp.float32), dtype)
@@ -106,7 +106,7 @@ def transposed(a: Register, b: Register) -> list[Register]:
 
 
 def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
-    """A pair of halves, or of FP8 values in the low two bytes, as a pair of `target`."""
+    """Converts a pair, or two FP8 values in the low bytes, to a pair of `target`."""
 
     def simulate(pair: Register) -> Register:
         return _pair(_values(pair, source)[:, :2], target)

@@ -85,7 +85,7 @@ class Rows(View):
         block.tile.store(self._window(block), value)
 
     def prefetch(self, block: Block, bytes_ahead: int) -> None:
-        """For a later block. It pays when a kernel computes too long to keep memory busy."""
+        """Prefetches for a later block, which pays when a kernel computes for long."""
         rows, width = self.data.shape
         row = block.row + bytes_ahead // (width * self.data.dtype.itemsize)
         later = dataclasses.replace(block, row=jnp.minimum(row, rows - block.tile.rows))

@@ -1,7 +1,7 @@
 """`mma.sync` and `ldmatrix`: small matrix products within a warp, which waits for no other.
 
 Lane `4g + q` holds row `g` of the left operand and of the result, and column `g` of the right
-operand. It has columns `2q` and `2q + 1` of the result, and two pairs of halves of each operand:
+operand. It has columns `2q` and `2q + 1` of the result, and two 16-bit pairs of each operand:
 at `2q` and at `2q + 8` along the 16 that are summed over. Rows `g + 8` are optional. In the left
 operand each of their pairs follows that of row `g`, and in the result they come last.
 """

@@ -68,7 +68,7 @@ class Tile:
         return cls(rows, width, lanes, vector)
 
     def resized(self, rows: int, width: int) -> Self:
-        """The same arrangement of threads, as far as the new size allows."""
+        """Keeps this tile's arrangement of threads, as far as the new size allows."""
         fitted = self.fit(rows, width, vector=self.vector, lanes=self.lanes)
         return replace(self, rows=rows, width=width, lanes=fitted.lanes, vector=fitted.vector)
 
@@ -99,7 +99,7 @@ class Tile:
             streaming.prefetch(ref.at[:, : self.sweep], self._layout(2))
 
     def load(self, ref: Ref) -> Array:
-        """`read`, widened to f32."""
+        """Reads the tile, and widens it to f32."""
         return self.read(ref).astype(jnp.float32)
 
     def store(self, ref: Ref, value: Array) -> None:
@@ -129,7 +129,7 @@ class Tile:
         return plgpu.broadcasted_iota(jnp.int32, (self.rows,), 0, layout=self._layout(2).reduce(1))
 
     def column_index(self) -> Array:
-        """In registers, so the repeated columns of a last sweep count on."""
+        """Numbers the columns in registers, so the repeated ones of a last sweep count on."""
         return plgpu.broadcasted_iota(jnp.int32, self.shape, 1, layout=self._layout(2))
 
     def spread(self, per_row: Array) -> Array:
@@ -204,5 +204,5 @@ def _layout(rows: int, lanes: int, vector: int, is_paired: bool) -> Any:
 
 
 def _replicated(times: int) -> list[Any]:
-    """Never `Replicated(1)`: among the warp dims, it makes a sum silently skip two of the warps."""
+    """Avoids `Replicated(1)`, which among the warp dims makes a sum silently skip two warps."""
     return [plgpu.Replicated(times)] if times > 1 else []

@@ -60,7 +60,7 @@ class ScalarType:
 
     @property
     def id(self) -> int:
-        """It needs 64 bits."""
+        """The type's fields packed into one integer, which needs 64 bits."""
         id = 0
         for name, width in reversed(_FIELDS.items()):
             id = id << width | getattr(self, name) % 2**width

@@ -335,7 +335,7 @@ def _rotated(tile: Tile, read: _Read, width: int, angles: Callable[[], Any]) -> 
 
 
 def _unchanged(tile: Tile, read: _Read, start: int, stop: int) -> list[_Piece]:
-    """Those columns, for the heads of `tile`."""
+    """A view of the same columns, for the heads of `tile`."""
     if start == stop:
         return []
     tile = dataclasses.replace(tile, lanes=THREADS // tile.rows).resized(tile.rows, stop - start)

@@ -89,7 +89,7 @@ class Check:
         at_least: float,
         at_most: float,
     ) -> Array:
-        """As a scalar, or with the shape `rows`. Only values held on the host can be checked."""
+        """Returns a scalar or an array of shape `rows`. Only values on the host can be checked."""
         if dtype == jnp.int32:
             x = self.integers(name, value)
         else:

@@ -10,7 +10,7 @@ _TYPES: dict[str, type] = {}
 
 
 def exportable[T](cls: type[T]) -> type[T]:
-    """For a named tuple, or a dataclass that is a pytree already.
+    """Lets exported programs take a named tuple, or a dataclass that is a pytree already.
 
     Exported programs hold the name of the class and the order of its fields, so neither may change.
     """

@@ -104,7 +104,7 @@ _THRESHOLDS: dict[str, Callable[..., Any]] = {
 
 
 def _as_bits(size: Register) -> Register:
-    """They are in the order of the sizes, with NaN last."""
+    """Returns integers that are in the order of the sizes, with NaN last."""
     return lax.bitcast_convert_type(size, jnp.int32) & 2**31 - 1
 
 

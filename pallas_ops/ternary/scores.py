@@ -61,6 +61,6 @@ def ternary_scores(
 
 
 def _dot(query: Register, plus: Register, minus: Register) -> Register:
-    """Over one word: the products that are not zero, less twice those that are negative."""
+    """Counts a word's products that are not zero, less twice those that are negative."""
     nonzero = ballot(jnp.abs(query) > QUERY_THRESHOLD) & (plus ^ minus)
     return count_bits(nonzero) - 2 * count_bits(nonzero & (ballot(query < 0) ^ minus))

@@ -143,7 +143,7 @@ class RegisterLoader:
         return threads.read_words(self.cache, index, self.starts, self.run)
 
     def load_like(self, ref: Ref, row: Register, lane: Register) -> list[Register]:
-        """The same channels of a row of another array, `[rows, dim]`."""
+        """Loads the lane's channels from a row of another array, `[rows, dim]`."""
         return threads.read_words(ref, (row, lane * self.run), self.starts, self.run)
 
     def as_pairs(self, words: Sequence[Register], dtype: DTypeLike) -> list[Register]:

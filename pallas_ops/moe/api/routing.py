@@ -1,4 +1,4 @@
-"""From a token's hidden state to its experts."""
+"""Routing, which takes a token's hidden state to its experts."""
 
 from typing import NamedTuple
 

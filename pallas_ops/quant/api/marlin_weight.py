@@ -67,7 +67,7 @@ class MarlinWeight:
         group_size: int | None = None,
         implementation: Implementation | None = None,
     ) -> Self:
-        """From the tensors of one layer of a GPTQ checkpoint.
+        """Converts the tensors of one layer of a GPTQ checkpoint.
 
         Call it outside `jit`: it reads `qzeros` and `g_idx` to leave out what a symmetric weight
         or one without act-order does not need. Traced, it keeps both, and a `g_idx` that
@@ -115,7 +115,7 @@ class MarlinWeight:
         group_size: int | None = None,
         implementation: Implementation | None = None,
     ) -> Self:
-        """From the tensors of one layer of a 4-bit AWQ checkpoint, in its GEMM packing.
+        """Converts the tensors of one layer of a 4-bit AWQ checkpoint, in its GEMM packing.
 
         Args:
           qweight: int32 `[K, N / 8]`.

@@ -166,7 +166,7 @@ def _ordinary(q: Array, k: Array, v: Array, causal: bool, options: dict[str, Any
 
 
 def _to_all_keys(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Array:
-    """As one decoding step on a cache of one page, with the queries as further heads."""
+    """Attends as a decoding step on a cache of one page, with the queries as further heads."""
     (*batch, queries, heads, _), keys = q.shape, k.shape[-3]
     as_heads = _padded(q, 64).swapaxes(-2, -3).reshape(*batch, 1, 1, heads * queries, -1)
     k_page, v_page = (_padded(_padded(x, 64), 64, axis=-3)[..., None, :, :, :] for x in (k, v))

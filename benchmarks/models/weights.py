@@ -51,7 +51,7 @@ class Draw:
         """`[..., out, in]`, which keeps the size of its input."""
         return self.normal(*shape, std=shape[-1] ** -0.5)
 
-    def gain(self, width: int) -> Array:
+    def norm_weight(self, width: int) -> Array:
         return self.normal(width, mean=1, std=0.1)
 
 
@@ -72,19 +72,19 @@ def decoder(shape: Shape) -> llama.Model:
 
     def layer() -> llama.Layer:
         return llama.Layer(
-            attention_norm=draw.gain(width),
+            attention_norm=draw.norm_weight(width),
             qkv=[draw.matrix((shape.heads + 2 * shape.kv_heads) * dim, width)],
             attention_out=draw.matrix(width, shape.heads * dim),
-            mlp_norm=draw.gain(width),
+            mlp_norm=draw.norm_weight(width),
             mlp=mlp(),
-            q_norm=draw.gain(dim) if shape.has_head_norms else None,
-            k_norm=draw.gain(dim) if shape.has_head_norms else None,
+            q_norm=draw.norm_weight(dim) if shape.has_head_norms else None,
+            k_norm=draw.norm_weight(dim) if shape.has_head_norms else None,
         )
 
     return llama.Model(
         embedding=draw.normal(shape.vocabulary, width),
         layers=[layer() for _ in range(shape.layers)],
-        final_norm=draw.gain(width),
+        final_norm=draw.norm_weight(width),
         unembedding=draw.matrix(shape.vocabulary, width),
         rope=po.rope_cache(_POSITIONS, dim, theta=500000.0),
         config=llama.Config(shape.kv_heads, dim, 1e-6, _POSITIONS, (), shape.experts_per_token),
@@ -114,10 +114,10 @@ def encoder(shape: Shape) -> modernbert.Model:
 
     def layer(index: int) -> modernbert.Layer:
         return modernbert.Layer(
-            attention_norm=draw.gain(width) if index else None,
+            attention_norm=draw.norm_weight(width) if index else None,
             qkv=[draw.matrix(width, width) for _ in "qkv"],
             attention_out=draw.matrix(width, width),
-            mlp_norm=draw.gain(width),
+            mlp_norm=draw.norm_weight(width),
             gate_up=draw.matrix(2 * shape.inner, width),
             down=draw.matrix(width, shape.inner),
         )
@@ -125,9 +125,9 @@ def encoder(shape: Shape) -> modernbert.Model:
     windows = tuple(shape.window if i % 3 else None for i in range(shape.layers))
     return modernbert.Model(
         embedding=draw.normal(shape.vocabulary, width),
-        embedding_norm=draw.gain(width),
+        embedding_norm=draw.norm_weight(width),
         layers=[layer(index) for index in range(shape.layers)],
-        final_norm=draw.gain(width),
+        final_norm=draw.norm_weight(width),
         head=None,
         global_rope=po.rope_cache(_POSITIONS, shape.head_dim, theta=160000.0),
         local_rope=po.rope_cache(_POSITIONS, shape.head_dim),

@@ -170,7 +170,7 @@ def grouped_matmul(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`x[rows of group e] @ weights[e].T`, for groups that lie end to end.
+    """`x[rows of group e] @ weights[e].T`, for groups of consecutive rows.
 
     The matrix of an empty group is not read. Rows after the last group give zeros.
 

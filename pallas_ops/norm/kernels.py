@@ -39,8 +39,8 @@ def _unit_rms(block: Block, x: Array, eps: float) -> Array:
 
 
 def _rms_norm(block: Block, x: Array, weight: Columns, eps: float, offset: float) -> Array:
-    gain = block.load(weight)  # Before the reduction, whose barrier would hold it back.
-    return _unit_rms(block, x, eps) * (gain + offset if offset else gain)
+    scale = block.load(weight)  # Before the reduction, whose barrier would hold it back.
+    return _unit_rms(block, x, eps) * (scale + offset if offset else scale)
 
 
 def _rms_norm_map(x: Array, weight: Array, eps: float, weight_offset: float = 0.0) -> RowMap:
@@ -83,8 +83,8 @@ def _standardized(block: Block, x: Array, eps: float) -> Array:
 
 
 def _affine(block: Block, weight: Columns, bias: Columns | None) -> Callable[[Array], Array]:
-    gain, shift = block.load(weight), None if bias is None else block.load(bias)
-    return lambda y: y * gain if shift is None else y * gain + shift
+    scale, shift = block.load(weight), None if bias is None else block.load(bias)
+    return lambda y: y * scale if shift is None else y * scale + shift
 
 
 def layer_norm(

@@ -29,14 +29,14 @@ class _Heads:
     Attributes:
       own: Which heads of `x` they are.
       fill: The padding of their result, or None for zeros.
-      gain: The weight of an RMSNorm, if one comes first.
+      norm_weight: The weight of an RMSNorm, if one comes first.
     """
 
     x: Any
     own: range = dataclasses.field(metadata={"static": True})
     fill: Any = None
     kv_cache: Any = None
-    gain: Any = None
+    norm_weight: Any = None
     eps: float = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
@@ -57,7 +57,7 @@ class _Heads:
 
 
 class _Tokens(NamedTuple):
-    """What is known of each token. Under `vmap`, a batch of KV caches lies end to end."""
+    """What is known of each token. Under `vmap`, the batch's KV caches are packed as one."""
 
     positions: Any  # [tokens]
     table: Any  # [max_positions, rotary_dim]
@@ -187,7 +187,7 @@ def _launch(name: str, groups: Sequence[_Heads], tokens: _Tokens, results: int) 
         for tile, starts in _shares(group, half if i < 2 else group.x.shape[2])
     ]
     token_bytes = sum(math.prod(g.shape[1:]) * g.x.dtype.itemsize for g in groups)
-    has_norm = any(g.gain is not None for g in groups)  # Jobs cannot share a load of its gain.
+    has_norm = any(g.norm_weight is not None for g in groups)  # Jobs cannot share a weight's load.
     takes_all = token_bytes <= _SMALL_TOKEN and not is_small(groups[0].x) and not has_norm
     blocks_per_token = 1 if takes_all else sum(len(starts) for *_, starts in shares)
 
@@ -279,14 +279,18 @@ class _Job:
     def _read(self, tile: Tile, start: int) -> Array:
         group, columns = self.group, pl.ds(start, tile.width)
         head = group.own.start + self.head
-        if group.gain is not None and tile is not self.tile:
+        if group.norm_weight is not None and tile is not self.tile:
             head = lax.optimization_barrier(head)  # It loads whole heads too, in another layout.
         x = group.x.at[self.token, pl.ds(head, self.tile.rows)]
-        if group.gain is None:
+        if group.norm_weight is None:
             return tile.read(x.at[:, columns])
         whole = tile.resized(tile.rows, x.shape[1])
         factor = lax.rsqrt(whole.mean(jnp.square(whole.load(x))) + group.eps)
-        return tile.load(x.at[:, columns]) * tile.spread(factor) * tile.load(group.gain.at[columns])
+        return (
+            tile.load(x.at[:, columns])
+            * tile.spread(factor)
+            * tile.load(group.norm_weight.at[columns])
+        )
 
     def _angles(self) -> Any:
         table, position = self.tokens.table, self.tokens.positions[self.token]
@@ -335,7 +339,7 @@ def _rotated(tile: Tile, read: _Read, width: int, angles: Callable[[], Any]) -> 
 
 
 def _unchanged(tile: Tile, read: _Read, start: int, stop: int) -> list[_Piece]:
-    """A view of the same columns, for the heads of `tile`."""
+    """Reads the columns from `start` to `stop` for the heads of `tile`."""
     if start == stop:
         return []
     tile = dataclasses.replace(tile, lanes=THREADS // tile.rows).resized(tile.rows, stop - start)

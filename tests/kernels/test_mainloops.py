@@ -80,6 +80,13 @@ LONG = [
     ),
     _ternary("sm80_decode", 1, "", ternary.attended(2, 1, 400, (2, 1), 64), lengths=given(391, 9)),
     _ternary(
+        "sm80_decode",
+        1,
+        "causal",
+        ternary.attended(2, 2, 400, (2, 1), 64, causal=True),
+        offset=given(389, 2),
+    ),
+    _ternary(
         "sm90",
         3,
         "causal",

@@ -16,7 +16,7 @@ IS_SLOW_TO_INTERPRET = True
 
 
 @pytest.mark.parametrize("window", [None, 150])
-@pytest.mark.parametrize("queries", [3, 5], ids=["narrow", "wide"])
+@pytest.mark.parametrize("queries", [3, 5], ids=["mma.sync", "wgmma"])
 def test_equals_packed_attention_on_the_same_tokens(queries, window, implementation):
     """The longer sequence is split between blocks, and all that is not written is NaN."""
     lengths, table = np.array([301, 5]), np.random.default_rng(0).permutation(40).reshape(2, 20)
@@ -38,7 +38,7 @@ def test_equals_packed_attention_on_the_same_tokens(queries, window, implementat
     assert error_of_averages(got, want[last]) <= 1
 
 
-@pytest.mark.parametrize("heads", [1, 5], ids=["narrow", "wide"])
+@pytest.mark.parametrize("heads", [1, 5], ids=["mma.sync", "wgmma"])
 def test_worked_examples(heads, implementation):
     """No keys, one with a very negative score, and a length and pages out of range."""
     values = np.full((2, 16, 1, 128), np.nan)

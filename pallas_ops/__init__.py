@@ -1,7 +1,9 @@
 """Inference kernels for JAX on NVIDIA GPUs, as plain functions."""
 
 from pallas_ops.activation.api import bias_act, gelu_and_mul, silu_and_mul, silu_and_mul_fp8
-from pallas_ops.attention.api import paged_attention, varlen_attention
+from pallas_ops.attention.api import merge_attention, varlen_attention
+from pallas_ops.attention.dot_product import dot_product_attention
+from pallas_ops.attention.paged_api import mla_attention, paged_attention
 from pallas_ops.gemm.api import grouped_matmul, linear, marlin_matmul, nvfp4_matmul
 from pallas_ops.moe.api import (
     ExpertSort,
@@ -27,7 +29,13 @@ from pallas_ops.quant.api import (
     unswizzle_scales,
 )
 from pallas_ops.quant.scalar_type import ScalarType, scalar_types
-from pallas_ops.rope.api import apply_rope, apply_rope_and_cache, rope_cache, split_rope_and_cache
+from pallas_ops.rope.api import (
+    apply_rope,
+    apply_rope_and_cache,
+    rope_cache,
+    split_rope_and_cache,
+    write_cache,
+)
 from pallas_ops.rows.api import add_type_rows, decision_features, gather_rows, to_float16
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
@@ -70,6 +78,7 @@ __all__ = [
     "decision_features",
     "dequantize_fp8",
     "dequantize_nvfp4",
+    "dot_product_attention",
     "dual_rms_norm",
     "explain",
     "fused_moe",
@@ -84,6 +93,8 @@ __all__ = [
     "linear",
     "marlin_matmul",
     "marlin_permute_scales",
+    "merge_attention",
+    "mla_attention",
     "nvfp4_matmul",
     "paged_attention",
     "quantize_fp8",
@@ -109,4 +120,5 @@ __all__ = [
     "varlen_attention",
     "verify_chain_greedy",
     "verify_chain_sampling",
+    "write_cache",
 ]

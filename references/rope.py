@@ -1,4 +1,4 @@
-"""Rotary position embedding from a table of cosines and sines."""
+"""Rotary position embedding from a table of cosines and sines, and the writes to a KV cache."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -37,12 +37,15 @@ def apply_rope(
     )
 
 
-def _write(cache: Array, slots: Array, values: Array) -> Array:
-    """`cache[..., slots[..., t], :, :] = values[..., t, :, :]`, for the slots in range."""
+def write_cache(cache: Array, rows: Array, slots: Array, scale: Array | None = None) -> Array:
+    """`cache[..., slots[..., t]] = rows[..., t] / scale`, for the slots in range."""
     *batch, _ = jnp.indices(slots.shape, sparse=True)
-    stored = saturating_cast(values, cache.dtype)
+    scaled = rows if scale is None else rows.astype(jnp.float32) / scale
     return cache.at[*batch, slots].set(
-        stored, mode="drop", unique_indices=True, wrap_negative_indices=False
+        saturating_cast(scaled, cache.dtype),
+        mode="drop",
+        unique_indices=True,
+        wrap_negative_indices=False,
     )
 
 
@@ -55,6 +58,8 @@ def apply_rope_and_cache(
     k_cache: Array,
     v_cache: Array,
     slots: Array,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
     *,
     interleaved: bool = False,
 ) -> tuple[Array, Array, Array, Array]:
@@ -63,8 +68,8 @@ def apply_rope_and_cache(
     return (
         _rotate(q, positions, cache, interleaved).astype(q.dtype),
         keys.astype(k.dtype),
-        _write(k_cache, slots, keys),
-        _write(v_cache, slots, v),
+        write_cache(k_cache, keys, slots, k_scale),
+        write_cache(v_cache, v, slots, v_scale),
     )
 
 
@@ -77,6 +82,8 @@ def split_rope_and_cache(
     slots: Array,
     q_norm: Array | None = None,
     k_norm: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
     *,
     eps: float = 1e-6,
     interleaved: bool = False,
@@ -88,6 +95,16 @@ def split_rope_and_cache(
         for x, weight in ((q, q_norm), (k, k_norm))
     )
     q, k, *caches = apply_rope_and_cache(
-        q, k, v, positions, cache, k_cache, v_cache, slots, interleaved=interleaved
+        q,
+        k,
+        v,
+        positions,
+        cache,
+        k_cache,
+        v_cache,
+        slots,
+        k_scale,
+        v_scale,
+        interleaved=interleaved,
     )
     return q.astype(qkv.dtype), k.astype(qkv.dtype), v, *caches

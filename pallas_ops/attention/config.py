@@ -1,6 +1,6 @@
 """The tile sizes, pipeline depths and register budgets of the Hopper forward kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from jax.experimental import pallas as pl
@@ -9,6 +9,9 @@ from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
 
 _REGISTERS = 512  # For one thread of each of a block's warpgroups together.
+_MOST_REGISTERS = 240
+_SMEM_CHUNK_ROWS = 1792  # The rows of `ATOM` 16-bit values in 224 KiB.
+_MOST_CHUNKS = 4  # Of the output, in one consumer's registers.
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Config:
       consumers: The warpgroups that attend, each with 64 queries of a tile.
       tile_n: The keys in one step of the mainloop.
       q_stages, kv_stages: The stages of Q's pipeline, and of K's and V's.
+      splits_columns: Whether the consumers have the same queries, and share out the columns of v.
+      overlaps: Whether a consumer's softmax overlaps its previous step's product with V.
     """
 
     qk_chunks: int
@@ -28,6 +33,8 @@ class Config:
     tile_n: int
     q_stages: int
     kv_stages: int
+    splits_columns: bool = False
+    overlaps: bool = True
 
     @classmethod
     def for_heads(cls, dim: int, value_dim: int) -> Self:
@@ -39,13 +46,46 @@ class Config:
             return cls(*chunks, consumers=2, tile_n=128, q_stages=2, kv_stages=2)
         return cls(*chunks, consumers=2, tile_n=64, q_stages=1, kv_stages=2)
 
+    @classmethod
+    def for_pages(cls, dim: int, value_dim: int, rows: int) -> Self:
+        """When a sequence has few `rows`, one consumer takes them, behind a deep pipeline."""
+        config = cls.for_heads(dim, value_dim)
+        if rows > MMA_M:
+            return config
+        chunks = config.qk_chunks + config.v_chunks
+        config = replace(config, consumers=1, tile_n=128 if chunks == 2 else 64)
+        return config._deepened(chunks)
+
+    @classmethod
+    def for_latents(cls, dim: int, rank: int) -> Self:
+        """A stage serves as K and then as V. Overlapping would hold three, and only two fit."""
+        consumers = pl.cdiv(rank, _MOST_CHUNKS * ATOM)
+        v_chunks = consumers * pl.cdiv(rank, consumers * ATOM)
+        qk_chunks = max(pl.cdiv(dim, ATOM), v_chunks)
+        config = cls(qk_chunks, v_chunks, consumers, 64, 1, 2, splits_columns=True, overlaps=False)
+        return config._deepened(qk_chunks)
+
     @property
     def tile_m(self) -> int:
-        return self.consumers * MMA_M
+        return MMA_M if self.splits_columns else self.consumers * MMA_M
 
-    def registers(self, rotates: bool) -> tuple[int, int, int]:
-        """The registers of a consumer's thread, a producer's and a fix-up's, in multiples of 8."""
-        warpgroups, producer, fixup = self.consumers + 2, 32, 64 if rotates else 32
+    @property
+    def column_parts(self) -> int:
+        return self.consumers if self.splits_columns else 1
+
+    @property
+    def width(self) -> int:
+        """The columns of one consumer's accumulator."""
+        return self.v_chunks * ATOM // self.column_parts
+
+    def consumer_registers(self, helpers: list[int]) -> int | None:
+        """What the `helpers`' registers leave for a consumer's thread, or None for plenty."""
+        warpgroups = self.consumers + len(helpers)
         at_launch = _REGISTERS // warpgroups // 8 * 8
-        spare = at_launch * warpgroups - producer - fixup
-        return spare // self.consumers // 8 * 8, producer, fixup
+        spare = (at_launch * warpgroups - sum(helpers)) // self.consumers // 8 * 8
+        return None if at_launch >= _MOST_REGISTERS else min(spare, _MOST_REGISTERS)
+
+    def _deepened(self, kv_chunks: int) -> Self:
+        """With as many stages of `kv_chunks` as shared memory holds beside Q, up to six."""
+        free = _SMEM_CHUNK_ROWS - self.q_stages * self.qk_chunks * self.tile_m
+        return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), 6))

@@ -17,12 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.attention import paged, split_kv
+from pallas_ops.attention import paged
 from pallas_ops.attention.epilogue import WarpEpilogue
 from pallas_ops.attention.kv.paged import PageTable, RegisterLoader
 from pallas_ops.attention.paged import Problem
+from pallas_ops.attention.query_tiles import QueryTile
 from pallas_ops.attention.seqlen import KeyRange
 from pallas_ops.attention.softmax import WarpSoftmax
+from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic import registers, sm80, threads
 from pallas_ops.mosaic.launch import ceil_div, launch, split_index, warpgroup_index
 from pallas_ops.mosaic.refs import Barrier, Ref
@@ -32,28 +34,37 @@ from pallas_ops.runtime import gpu
 
 _STEP_BYTES = 8192  # That a warp has in flight at once.
 _RESIDENT = 3  # The warpgroups whose registers fit an SM.
+_CROWDED_WAVES = 2  # Of blocks, so that the last to finish are short.
 
 type _Acc = list[Sequence[Register]]
 """The transposed output: an `mma.sync` accumulator for each 16 channels of the 8 rows."""
 
 
-def refuses(q: Array, k_cache: Array, v_cache: Array, *others: Any, **_: Any) -> str | None:
-    if refusal := paged.refuses_dtypes(q, k_cache, v_cache):
+def refuses(
+    q: Array, k: Array, v: Array, table: Array, lengths: Array, cu_seqlens: Any, *_: Any, **__: Any
+) -> str | None:
+    if refusal := paged.refuses_arrays(q, [k, v], table):
         return refusal
-    if q.shape[-3] * q.shape[-2] // k_cache.shape[-2] > sm80.MMA_ROWS:
-        return f"the decoding kernel takes up to {sm80.MMA_ROWS} query rows for a key head"
-    if any(x.shape[-1] % 32 or x.shape[-1] > THREADS for x in (k_cache, v_cache)):
+    if cu_seqlens is not None or q.shape[-3] * q.shape[-2] // k.shape[-2] > sm80.MMA_ROWS:
+        return (
+            f"the decoding kernel takes a fixed number of up to {sm80.MMA_ROWS} rows for a key head"
+        )
+    if any(x.shape[-1] % 32 or x.shape[-1] > THREADS for x in (k, v)):
         return "the decoding kernel takes head sizes of 32, 64, 96 and 128"
     return None
 
 
 @dataclass(frozen=True)
 class Config:
-    """The warps of a KV head's `splits` blocks take turns at its keys, `tile_n` at a time."""
+    """The warps of a block take turns at its keys, `tile_n` at a time.
 
-    splits: int
+    Attributes:
+      shares: The equal blocks that would keep the GPU busy to the end.
+    """
+
     warpgroups: int
     tile_n: int
+    shares: int
 
     @classmethod
     def fit(cls, problem: Problem) -> Self:
@@ -63,49 +74,67 @@ class Config:
         # Narrow keys take more arithmetic for their bytes, and so more warps.
         is_crowded, is_tiny = heads > sms * tile_n // 16, heads * steps <= 2 * sms
         warpgroups = min(1 if is_crowded else 2 if is_tiny else _RESIDENT, steps)
-        to_fill = min(_RESIDENT // warpgroups * sms // heads, pl.cdiv(steps, warpgroups))
-        return cls(split_kv.within_limits(to_fill, problem.most_keys), warpgroups, tile_n)
+        waves = _CROWDED_WAVES if is_crowded else 1
+        return cls(warpgroups, tile_n, waves * (_RESIDENT // warpgroups) * sms)
+
+    @property
+    def stride(self) -> int:
+        """The keys that a block takes in one step."""
+        return self.warpgroups * WARPS * self.tile_n
 
 
-def _run(problem: Problem, inputs: Any, result_types: Any) -> list[Array]:
+def attend(problem: Problem) -> list[Array]:
+    """A block takes one tile and KV head. The GPU starts them in order, and so longest first."""
     config, gqa = Config.fit(problem), problem.gqa
+    split = problem.split(gqa.rows, config.stride, config.shares)
+    (tiles, slots), width = problem.schedule(split), problem.value_dim
 
     def kernel(
         block: Array, inputs: Any, results: Any, epilogue: WarpEpilogue, are_done: Barrier
     ) -> None:
-        (q, caches, page_table, lengths), warpgroup = inputs, warpgroup_index()
-        index, kv_head = split_index(block, gqa.kv_heads)
-        sequence, split = split_index(index, config.splits)
-        k, v = (
-            RegisterLoader(cache, kv_head, cache.shape[1] // gqa.kv_heads, lanes)
-            for cache, lanes in zip(caches, (4, 8), strict=True)
-        )
-        table = PageTable(problem.layout, page_table.at[sequence], sequence)
-        warp = _Warp(problem, config, k, v, table, problem.key_range(lengths[sequence]))
-        softmax, acc = warp.mainloop(q, split * config.warpgroups + warpgroup)
-        warp.hand_over(softmax, acc, epilogue, warpgroup)
-        plgpu.barrier_arrive(are_done)
-        plgpu.barrier_wait(are_done)
+        (tiles, variant, (q, caches, page_table)), warpgroup = inputs, warpgroup_index()
+        number, kv_head = split_index(block, gqa.kv_heads)
+        tile, variant = QueryTile.read(tiles, number), variant.loaded()
 
-        @pl.loop(0, ceil_div(gqa.rows - warpgroup, config.warpgroups))
-        def _(i: Array) -> None:
-            row = i * config.warpgroups + warpgroup
-            index = split * gqa.total_rows + gqa.flat_index(sequence, kv_head, row)
-            epilogue.store(results, index, row)
+        def store(i: Array) -> None:
+            row, sink = i * config.warpgroups + warpgroup, None
+            if variant.sinks is not None:
+                head = kv_head * gqa.group + lax.rem(row, gqa.group)
+                sink = threads.each(tile.sink(variant.sinks[head]))
+            softmax, acc = epilogue.merged(row)
+            merged = softmax.finish(acc, variant, sink)
+            index = gqa.flat_index(0, kv_head, tile.row + row)
+            whole = partial(epilogue.store, results[0], index, *merged)
+            partly = partial(epilogue.store, results[1], split.partial_index(number, kv_head, row))
+            lax.cond(tile.splits > 1, partial(partly, *merged), whole) if slots else whole()
 
-    return launch(
+        @pl.when(tile.row < tile.row_stop)
+        def _() -> None:
+            k, v = (
+                RegisterLoader(cache, kv_head, cache.shape[1] // gqa.kv_heads, lanes)
+                for cache, lanes in zip(caches, (4, 8), strict=True)
+            )
+            table = PageTable(problem.layout, page_table.at[tile.sequence], tile.sequence)
+            warp = _Warp(problem, config, variant, k, v, table, tile)
+            warp.hand_over(*warp.mainloop(q, warpgroup), epilogue, warpgroup)
+            plgpu.barrier_arrive(are_done)
+            plgpu.barrier_wait(are_done)
+            pl.loop(0, ceil_div(gqa.rows - warpgroup, config.warpgroups))(store)
+
+    results, partials = launch(
         "paged_attention",
         kernel,
-        blocks=gqa.sequences * config.splits * gqa.kv_heads,
-        inputs=inputs,
-        result_types=result_types,
+        blocks=len(tiles) * gqa.kv_heads,
+        inputs=(tiles, problem.variant, problem.sources),
+        result_types=(problem.result_types(width), split.partial_types(slots, width)),
         shared=[
-            WarpEpilogue.scratch(config.warpgroups, gqa.rows, result_types[0].shape[1]),
+            WarpEpilogue.scratch(config.warpgroups, gqa.rows, width),
             plgpu.Barrier(num_arrivals=config.warpgroups),
         ],
         by_thread=True,
         warpgroups=config.warpgroups,
     )
+    return split.combine(tiles, partials, results)
 
 
 @dataclass(frozen=True)
@@ -114,31 +143,31 @@ class _Warp:
 
     problem: Problem
     config: Config
+    variant: Variant
     k: RegisterLoader
     v: RegisterLoader
     table: PageTable
-    keys: KeyRange
+    tile: QueryTile
 
     def mainloop(self, q: Ref, turn: Array) -> tuple[WarpSoftmax, _Acc]:
         """Attends to the warp's tiles, as one of the warpgroup that has place `turn` in a round."""
-        gqa, config, (row, quarter) = self.problem.gqa, self.config, sm80.lane_coordinates()
-        index = gqa.flat_index(self.table.sequence, self.k.kv_head, jnp.minimum(row, gqa.rows - 1))
-        queries = self.k.load_like(q, index, quarter)
-        start = self.keys.start + turn * WARPS * config.tile_n
-        stride = config.splits * config.warpgroups * WARPS * config.tile_n
+        gqa, config, quarter = self.problem.gqa, self.config, sm80.lane_coordinates()[1]
+        index = gqa.flat_index(0, self.k.kv_head, self._row)
+        queries, keys, stride = self.k.load_like(q, index, quarter), self.tile.keys, config.stride
+        start = keys.start + turn * WARPS * config.tile_n
         first = start + threads.warp_index() * config.tile_n
         in_tile = thread_index() & config.tile_n - 1
-        any_seen = self.table.slot(threads.each(self.keys.start))  # Past the end may be NaN.
+        any_seen = self.table.slot(threads.each(keys.start))  # Past the end may be NaN.
 
         def step(i: Array, carry: Any) -> Any:
             key = first + i * stride
-            slots = jnp.where(key + in_tile < self.keys.stop, carry[0], any_seen)
+            slots = jnp.where(key + in_tile < keys.stop, carry[0], any_seen)
             later = self.table.slot(key + in_tile + stride)
             return later, *self._attend(queries, q.dtype, key, slots, *carry[1:])
 
         acc = [[threads.each(0.0)] * 4] * (self.v.dim // 16)
         carry = self.table.slot(first + in_tile), WarpSoftmax.empty(), acc
-        return lax.fori_loop(0, KeyRange(start, self.keys.stop).tiles(stride), step, carry)[1:]
+        return lax.fori_loop(0, KeyRange(start, keys.stop).tiles(stride), step, carry)[1:]
 
     def hand_over(
         self, softmax: WarpSoftmax, acc: _Acc, epilogue: WarpEpilogue, warpgroup: Array
@@ -167,7 +196,7 @@ class _Warp:
         values = [self.v.load(shuffle(slots, i), row) for i in own]
         scores = [x for words in keys for x in self._qk(queries, words, dtype)]
         mask = partial(self._mask, [first + i for i in own])
-        softmax, probs, rescale = softmax.update(scores, self.problem.variant, mask)
+        softmax, probs, rescale = softmax.update(scores, self.variant, mask)
         rescales = [shuffle(rescale, 8 * quarter + 4 * i) for i in (0, 1)] * 2
         acc = [list(map(jnp.multiply, x, rescales)) for x in acc]
         for sixteen in itertools.batched(zip(probs, values, strict=True), 4):
@@ -185,10 +214,13 @@ class _Warp:
         return list(map(jnp.add, upper[:2], lower[2:]))
 
     def _mask(self, keys: Sequence[Register], scores: Sequence[Register]) -> list[Register]:
-        problem, gqa = self.problem, self.problem.gqa
-        query = jnp.minimum(gqa.query(sm80.lane_coordinates()[0]), gqa.queries - 1)
-        mask = partial(problem.mask.apply_to_key, position=problem.position(self.keys, query))
-        return list(map(mask, scores, keys))
+        position = self.tile.position(self._row, self.problem.gqa.group)
+        return list(map(partial(self.problem.mask.apply_to_key, position=position), scores, keys))
+
+    @property
+    def _row(self) -> Register:
+        """The lane's packed row. Lanes past the last repeat it."""
+        return self.tile.row + jnp.minimum(sm80.lane_coordinates()[0], self.problem.gqa.rows - 1)
 
     def _pv(self, acc: _Acc, probs: Any, values: Any) -> _Acc:
         """Adds 16 values. FP8 widens to f16 in one instruction, whatever the queries' dtype."""
@@ -200,6 +232,3 @@ class _Warp:
             registers.transposed(a, b) + registers.transposed(c, d) for a, b, c, d in by_channel
         )
         return [sm80.mma(left, right, x, dtype) for left, x in zip(lefts, acc, strict=True)]
-
-
-paged_attention = partial(paged.paged_attention, lambda problem: Config.fit(problem).splits, _run)

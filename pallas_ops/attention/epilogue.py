@@ -23,8 +23,22 @@ from pallas_ops.mosaic.sm90 import MMA_M, row_index
 from pallas_ops.mosaic.tma import ATOM
 
 
-def store_rows(results: Sequence[Ref], rows: Array, softmax: WarpgroupSoftmax, acc: Array) -> None:
-    """Stores a warpgroup's 64 rows at any `rows` of the results. It skips one whose index is -1."""
+def store_rows(
+    results: Sequence[Ref],
+    rows: Array,
+    softmax: WarpgroupSoftmax,
+    acc: Array,
+    part: tuple[Array | int, int] = (0, 1),
+) -> None:
+    """Stores a warpgroup's 64 rows at any `rows` of the results. It skips one whose index is -1.
+
+    Args:
+      part: Which of how many equal parts of the columns `acc` is. The output has a row for each.
+    """
+    index, parts = part
+    if parts > 1:
+        indexed.store_rows(results[0], rows * parts + index, softmax.normalise(acc))
+        return _store_lse(results, rows | -jnp.minimum(index, 1), softmax)
     indexed.store_rows(results[0], rows, softmax.normalise(acc))
     _store_lse(results, rows, softmax)
 
@@ -110,8 +124,8 @@ class WarpEpilogue(NamedTuple):
         for column, value in enumerate((softmax.row_max, softmax.row_sum), self.width):
             self.put(warpgroup, row, column, value)
 
-    def store(self, results: Sequence[Ref], index: Array, row: Array) -> None:
-        """Merges `row` of all the warps, once each has put it, and stores it at `index`."""
+    def merged(self, row: Array) -> tuple[WarpSoftmax, Register]:
+        """Merges `row` of all the warps, once each has put it. A thread gets one column."""
         column, warps = thread_index(), list(np.ndindex(self.smem.shape[:2]))
         accs, maxes, sums = (
             [threads.read(self.smem, [*warp, row, i]) for warp in warps]
@@ -120,7 +134,12 @@ class WarpEpilogue(NamedTuple):
         row_max = reduce(jnp.maximum, maxes)
         rescales = [jnp.exp2(x - row_max) for x in maxes]
         acc, row_sum = (threads.total(map(jnp.multiply, rescales, x)) for x in (accs, sums))
-        softmax, out = WarpSoftmax(row_max, row_sum), results[0]
+        return WarpSoftmax(row_max, row_sum), acc
+
+    @staticmethod
+    def store(results: Sequence[Ref], index: Array, softmax: WarpSoftmax, acc: Register) -> None:
+        """Stores a merged row at `index`."""
+        column, out = thread_index(), results[0]
         threads.write(out.at[index], [column], softmax.normalise(acc), where=column < out.shape[1])
         for lse in results[1:]:
             threads.write(lse.at[pl.ds(index, 1)], [0], softmax.log_sum_exp(), where=column == 0)

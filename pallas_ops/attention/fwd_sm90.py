@@ -1,12 +1,12 @@
-"""The forward kernel for packed sequences on Hopper. It is persistent and warp-specialised.
+"""The forward kernel on Hopper, for every way of storing keys. It is persistent.
 
-Two or three consumer warpgroups run the `wgmma` mainloop, each on 64 queries of a tile. A producer
-warpgroup fills the pipelines of Q, K and V by TMA, and one more applies the loader's fix-ups.
+One to three consumer warpgroups run the `wgmma` mainloop, each on 64 queries of a tile. The loader
+brings one or two more warpgroups: a producer, which fills the pipelines of Q, K and V, and one that
+applies its fix-ups.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,201 +15,187 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
+from pallas_ops.attention import epilogue, packed, paged
 from pallas_ops.attention.config import Config
+from pallas_ops.attention.consumer_sm90 import Consumer
 from pallas_ops.attention.epilogue import TmaEpilogue
 from pallas_ops.attention.kv import fixups
 from pallas_ops.attention.kv.contiguous import ContiguousLoader
-from pallas_ops.attention.mainloop_sm90 import Step, mainloop
+from pallas_ops.attention.kv.latent import LatentLoader
+from pallas_ops.attention.kv.paged import PagedLoader
+from pallas_ops.attention.kv.stream import Helper, Loader
 from pallas_ops.attention.mask import Mask
-from pallas_ops.attention.query_tiles import longest_first, query_tiles
-from pallas_ops.attention.scheduler import TileScheduler, WorkTile
+from pallas_ops.attention.query_tiles import longest_first
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic import sm90
-from pallas_ops.mosaic.launch import ceil_div, launch, persistent_blocks, warpgroup_index
-from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
-from pallas_ops.mosaic.tma import ATOM
-from pallas_ops.references.attention import Window
+from pallas_ops.mosaic.launch import launch, persistent_blocks, warpgroup_index
+from pallas_ops.runtime import gpu
+
+_SHARES_PER_SM = 2  # With one, a block's second tile could double the time.
+_FEWEST_PAGED_HEADS = 8  # In a section, since a cache is read fastest in whole tokens.
+_MOST_LATENT, _MOST_RANK = 576, 512
 
 
-def refuses(q: Array, k: Array, v: Array, cu_seqlens: Array, table: Any, **_: Any) -> str | None:
-    if any(x.shape[-1] % 8 or x.shape[-1] > 256 for x in (q, v)):
-        return "the Pallas kernel takes head sizes that are multiples of 8, up to 256"
+def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> str | None:
     if table is not None and table.shape[1] % fixups.ROTARY_MULTIPLE:
         return f"the Pallas kernel takes a multiple of {fixups.ROTARY_MULTIPLE} rotary channels"
-    return sm90.refuses_f32(q)
+    return packed.refuses_shapes(q, k, v) or sm90.refuses_f32(q)
 
 
-def varlen_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    cu_seqlens: Array,
-    rope_cache: Array | None,
-    *,
-    window: Window,
-    out_dtype: DTypeLike,
-    return_lse: bool,
-    **options: Any,
-) -> list[Array]:
-    *batch, tokens, heads, dim = q.shape
-    config, rotates = Config.for_heads(dim, v.shape[-1]), rope_cache is not None
-    mask, variant = Mask(*window), Variant(**options)
-    tiles = query_tiles(cu_seqlens.reshape(math.prod(batch), -1), tokens, config.tile_m)
-    blocks = persistent_blocks(len(tiles) * heads)
-    if mask.left is None and cu_seqlens.size > 2 and len(tiles) * heads > blocks:
-        tiles = longest_first(tiles, causal=mask.right is not None)
-    table = fixups.padded_table(rope_cache, tokens) if rope_cache is not None else None
+def refuses_paged(q: Array, k: Array, v: Array, table: Array, *_: Any, **__: Any) -> str | None:
+    return packed.refuses_shapes(q, k, v) or paged.refuses_arrays(q, [k, v], table)
 
-    def kernel(
-        block: Array, inputs: Any, results: Any, loader: ContiguousLoader, epilogue: TmaEpilogue
-    ) -> None:
-        (tiles, sources, table), role = inputs, warpgroup_index()
-        scheduler = TileScheduler(config, mask, tiles, heads, block, blocks)
-        consumer_registers, producer_registers, fixup_registers = config.registers(rotates)
 
-        @pl.when(role < config.consumers)
-        def _() -> None:
-            plgpu.set_max_registers(consumer_registers, action="increase")
-            _Consumer(role, scheduler, variant, loader, epilogue, results).run()
+def refuses_latent(q: Array, cache: Array, table: Array, *_: Any, rank: int, **__: Any) -> Any:
+    if q.shape[-1] > _MOST_LATENT or rank > _MOST_RANK:
+        return f"the kernel takes rows of up to {_MOST_LATENT}, and a rank of up to {_MOST_RANK}"
+    return paged.refuses_arrays(q, [cache], table)
 
-        @pl.when(role == config.consumers)
-        def _() -> None:
-            plgpu.set_max_registers(producer_registers, action="decrease")
-            plgpu.warp_map(partial(loader.produce, scheduler, sources))
 
-        @pl.when(role == config.consumers + 1)
-        def _() -> None:
-            plgpu.set_max_registers(fixup_registers, action="decrease")
-            loader.fix_up(scheduler, table)
-
-    rows = math.prod(q.shape[:-1])
-    types = [jax.ShapeDtypeStruct((rows // heads, heads, v.shape[-1]), out_dtype)]
-    types += [jax.ShapeDtypeStruct((rows,), jnp.float32)] * return_lse
-    results = launch(
-        "varlen_attention",
-        kernel,
-        blocks=blocks,
-        inputs=(tiles, [x.reshape(-1, *x.shape[-2:]) for x in (q, k, v)], table),
-        result_types=types,
-        shared=[
-            ContiguousLoader.scratch(config, q.dtype, rotates),
-            TmaEpilogue.scratch(config.consumers, config.v_chunks, out_dtype),
-        ],
-        gives_layouts=True,
-        warpgroups=config.consumers + 2,
+def attend_packed(problem: packed.Problem) -> list[Array]:
+    """A work tile is one query head. TMA needs heads of whole 16 bytes, so others are padded."""
+    value_dim, rotates = problem.v.shape[-1], problem.rope_cache is not None
+    q, k, v = (
+        jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)])
+        for x in (problem.q, problem.k, problem.v)
     )
-    return [x.reshape(*q.shape[:-1], *x.shape[2:]) for x in results]
+    config, heads = Config.for_heads(q.shape[2], v.shape[2]), q.shape[1]
+    tiles, kv_heads = problem.query_tiles(config.tile_m), k.shape[1]
+    is_uneven = problem.mask.left is None and jnp.size(problem.sequences.row) > 3
+    if is_uneven and len(tiles) * heads > persistent_blocks(len(tiles) * heads):
+        tiles = longest_first(tiles, problem.mask, config.tile_m)
+    live_keys = (
+        problem.most_keys if problem.mask.left is None else problem.mask.left + config.tile_m
+    )
+    section = heads_in_l2(kv_heads, live_keys * (q.shape[2] + v.shape[2]) * q.dtype.itemsize)
+
+    def store(results: Any, through: TmaEpilogue, consumer: Array, work: WorkTile, *x: Any) -> None:
+        through.store(results, consumer, (work.tile.row, work.tile.row_stop, work.head), *x)
+
+    table = problem.rope_cache
+    table = None if table is None else fixups.padded_table(table, problem.most_keys)
+    out, *lse = _Kernel(config, problem.mask, heads, 1, section * heads // kv_heads).launch(
+        "varlen_attention",
+        (tiles, problem.variant, [q, k, v, table]),
+        replace(problem, v=v).result_types()[: 1 + problem.return_lse],
+        ContiguousLoader.scratch(config, q.dtype, rotates),
+        ContiguousLoader.helpers(rotates),
+        store,
+        TmaEpilogue.scratch(config.consumers, config.v_chunks, problem.out_dtype),
+    )
+    return [out[..., :value_dim], *lse]
 
 
-@dataclass(frozen=True)
-class _Consumer:
-    """Consumer warpgroup `index`, which takes its own 64 queries of each of the block's tiles."""
-
-    index: Array
-    scheduler: TileScheduler
-    variant: Variant
-    loader: ContiguousLoader
-    epilogue: TmaEpilogue
-    results: Sequence[Ref]
-
-    def run(self) -> None:
-        self.scheduler.each_tile(self._attend, self._store_zeros)
-        plgpu.wait_smem_to_gmem(0)
-
-    @property
-    def width(self) -> int:
-        return self.scheduler.config.v_chunks * ATOM
-
-    def first_row(self, work: WorkTile) -> Array:
-        return work.row + self.index * MMA_M
-
-    def _attend(self, work: WorkTile) -> None:
-        """Runs the mainloop over only those of the tile's steps that its own queries see."""
-        row, tile_n = self.first_row(work), self.scheduler.config.tile_n
-        seen = self.scheduler.mask.key_range(work.keys, row, MMA_M)
-        stop = lax.select(row < work.keys.stop, ceil_div(seen.stop - work.first_key, tile_n), 0)
-        start = jnp.minimum(lax.div(seen.start - work.first_key, tile_n), stop)
-        own = work._replace(first_key=work.first_key + start * tile_n, kv_step=work.kv_step + start)
-
-        def attend() -> None:
-            operands, steps = _Operands(self, own), stop - start
-            results = mainloop(operands, self.variant, steps, tile_n=tile_n, width=self.width)
-            self._store(own, *results)
-
-        self._skip(work, 0, start)
-        self.loader.q.wait(work.q_step)
-        lax.cond(stop > 0, attend, lambda: self.loader.q.release(work.q_step))
-        self._skip(work, stop, work.steps)
-
-    def _skip(self, work: WorkTile, start: Array | int, stop: Array) -> None:
-        @pl.loop(work.kv_step + start, work.kv_step + stop)
-        def _(step: Array) -> None:
-            for stream in self.loader.k, self.loader.v:
-                stream.wait(step)
-                stream.release(step)
-
-    def _store_zeros(self, work: WorkTile) -> None:
-        @pl.when(work.row < work.keys.stop)
-        def _() -> None:
-            self._store(work, WarpgroupSoftmax.empty(), sm90.filled((MMA_M, self.width), 0))
-
-    def _store(self, work: WorkTile, softmax: WarpgroupSoftmax, acc: Array) -> None:
-        place = self.first_row(work), work.keys.stop, work.head
-        self.epilogue.store(self.results, self.index, place, softmax, acc)
-
-
-@dataclass(frozen=True)
-class _Operands:
-    """The Q, K and V tiles that one consumer warpgroup reads for a work tile."""
-
-    consumer: _Consumer
-    work: WorkTile
-
-    @property
-    def loader(self) -> ContiguousLoader:
-        return self.consumer.loader
-
-    def wait_for_k(self, step: Step) -> None:
-        self.loader.k.wait(self.work.kv_step + step)
-
-    def start_qk(self, step: Step, scores: Accumulator) -> None:
-        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(self.work.kv_step + step)
-        for i in range(k.shape[0]):
-            scores.mma(
-                q.at[i, pl.ds(self.consumer.index * MMA_M, MMA_M)], k.at[i].transpose((1, 0))
-            )
-
-    def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
-        products = scores.read(pending)
-        self.loader.k.release(self.work.kv_step + step)
-        return products
-
-    def mask(self, step: Step, scores: Array) -> Array:
-        scheduler, work = self.consumer.scheduler, self.work
-        key = work.first_key + step * scheduler.config.tile_n
-        first = self.consumer.first_row(work) - key
-        return scheduler.mask.apply_to_tile(
-            scores, lambda row: first + row, stop=work.keys.stop - key
+def attend_paged(problem: paged.Problem) -> list[Array]:
+    """A work tile is one KV head, with its query heads packed."""
+    gqa, sources, dim = problem.gqa, problem.sources, problem.sources.q.shape[1]
+    loader: type[PagedLoader]
+    if len(sources.caches) == 1:
+        name, loader, config = (
+            "mla_attention",
+            LatentLoader,
+            Config.for_latents(dim, problem.value_dim),
         )
+    else:
+        name, loader = "paged_attention", PagedLoader
+        config = Config.for_pages(dim, problem.value_dim, gqa.rows)
+    split = problem.split(config.tile_m, config.tile_n, _SHARES_PER_SM * gpu.sm_count())
+    (tiles, slots), parts = problem.schedule(split), config.column_parts
+    width = parts * config.width if parts > 1 else problem.value_dim + -problem.value_dim % 8
+    types = problem.result_types(width), split.partial_types(slots, width)
 
-    def as_operand(self, probs: Array) -> Array:
-        return probs.astype(self.loader.v.pipeline.smem[0].dtype)
+    def store(
+        results: Any, _: Any, consumer: Array, work: WorkTile, softmax: Any, acc: Array
+    ) -> None:
+        tile, row = work.tile, work.tile.row + sm90.row_index()
 
-    def start_pv(self, step: Step, probs: Array, acc: Accumulator) -> int:
-        # One instruction may name no more registers than a thread starts with.
-        step, width = self.work.kv_step + step, self.consumer.width
-        parts = [slice(i, min(i + 128, width)) for i in range(0, width, 128)]
-        self.loader.v.wait(step)
-        for columns in parts:
-            acc.mma(probs, self.loader.v.tile(step).at[:, columns], columns)
-        return len(parts)
+        def to(results: Any, index: Array) -> None:
+            rows = jnp.where(row < tile.row_stop, index, -1)
+            epilogue.store_rows(results, rows, softmax, acc, part=(consumer, parts))
 
-    def release_v(self, step: Step) -> None:
-        self.loader.v.release(self.work.kv_step + step)
+        def whole() -> None:
+            to(results[0], gqa.flat_index(0, work.head, row))
 
-    def release_q(self) -> None:
-        self.loader.q.release(self.work.q_step)
+        def partly() -> None:
+            top = 0 if config.tile_m == sm90.MMA_M else consumer * sm90.MMA_M
+            to(results[1], split.partial_index(work.number, work.head, top + sm90.row_index()))
+
+        lax.cond(tile.splits > 1, partly, whole) if slots else whole()
+
+    def in_parts(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(shape=(len(x) * parts, width // parts)) if x.ndim == 2 else x
+
+    bytes_each = problem.most_keys * problem.layout.token_bytes
+    section = heads_in_l2(gqa.kv_heads, bytes_each, _FEWEST_PAGED_HEADS)
+    written = _Kernel(config, problem.mask, gqa.kv_heads, gqa.group, section).launch(
+        name,
+        (tiles, problem.variant, sources),
+        jax.tree.map(in_parts, types),
+        loader.scratch(config, sources),
+        loader.helpers(gqa, problem.layout, sources),
+        store,
+    )
+    results, partials = jax.tree.map(lambda x, like: x.reshape(like.shape), written, types)
+    return split.combine(tiles, partials, results)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """The static half of a `TileScheduler`."""
+
+    config: Config
+    mask: Mask
+    heads: int
+    group: int
+    section: int
+
+    def launch(
+        self,
+        name: str,
+        inputs: tuple[Array, Variant, Any],
+        result_types: Any,
+        loader: Loader,
+        helpers: Sequence[Helper],
+        store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None],
+        epilogue_scratch: Any = None,
+    ) -> Any:
+        """Runs the kernel on the tiles, the variant and the loader's sources.
+
+        `store` is a consumer's epilogue, with the results and its scratch as its first arguments.
+        """
+        config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
+        registers = config.consumer_registers([helper.registers for helper in helpers])
+
+        def kernel(block: Array, inputs: Any, results: Any, shared: Any) -> None:
+            (tiles, variant, sources), (loader, scratch), role = inputs, shared, warpgroup_index()
+            shape = self.heads, self.group, self.section
+            scheduler = TileScheduler(config, self.mask, tiles, *shape, block, blocks)
+
+            @pl.when(role < config.consumers)
+            def _() -> None:
+                if registers:
+                    plgpu.set_max_registers(registers, action="increase")
+                own_store = partial(store, results, scratch)
+                Consumer(role, scheduler, variant.loaded(), loader, own_store).run()
+
+            for index, helper in enumerate(helpers, config.consumers):
+
+                @pl.when(role == index)
+                def _(helper: Helper = helper) -> None:
+                    if registers:
+                        plgpu.set_max_registers(helper.registers, action="decrease")
+                    helper.run(loader, scheduler, sources)
+
+        return launch(
+            name,
+            kernel,
+            blocks=blocks,
+            inputs=inputs,
+            result_types=result_types,
+            shared=[(loader, epilogue_scratch)],
+            gives_layouts=True,
+            warpgroups=config.consumers + len(helpers),
+        )

@@ -1,25 +1,13 @@
 """Attention over packed sequences in Triton, for f32 and for GPUs other than Hopper."""
 
 import importlib.util
-import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
-from pallas_ops.attention.query_tiles import query_tiles
-from pallas_ops.attention.variant import Variant
-from pallas_ops.references.attention import Window
+from pallas_ops.attention.packed import Problem
 from pallas_ops.runtime import gpu
-
-
-def refuses(q: Array, k: Array, v: Array, *others: Any, **_: Any) -> str | None:
-    if max(q.shape[-1], v.shape[-1]) > 256:
-        return "the Triton kernel takes head sizes up to 256"
-    return None
 
 
 def missing() -> str | None:
@@ -27,43 +15,31 @@ def missing() -> str | None:
     return None if is_installed else "the Triton kernel needs the triton extra"
 
 
-def varlen_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    cu_seqlens: Array,
-    rope_cache: Array | None,
-    *,
-    window: Window,
-    out_dtype: DTypeLike,
-    return_lse: bool,
-    **options: Any,
-) -> list[Array]:
+def attend(problem: Problem) -> list[Array]:
     import jax_triton
 
     from pallas_ops.attention.fwd_triton_kernel import forward
 
-    *batch, tokens, heads, dim = q.shape
+    q, k, v, rope_cache = problem.q, problem.k, problem.v, problem.rope_cache
+    (_, heads, dim), mask, variant = q.shape, problem.mask, problem.variant
     padded, value_padded = (max(pl.next_power_of_2(x.shape[-1]), 16) for x in (q, v))
     row_bytes = max(padded, value_padded) * (4 if rope_cache is not None else q.dtype.itemsize)
     tile_m, tile_n = (64, 64) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (16, 16)
     # Two stages take up to 72 KiB of shared memory, and twice that for f32 with a rope table.
     is_large = rope_cache is not None and q.dtype == jnp.float32
     stages = 1 if is_large and gpu.smem_bytes() < 144 * 1024 else 2
-    tiles = query_tiles(cu_seqlens.reshape(math.prod(batch), -1), tokens, tile_m)
+    tiles = problem.query_tiles(tile_m)
     positions, rotary = (0, 0) if rope_cache is None else rope_cache.shape
     major, minor = gpu.compute_capability()
-    results = jax_triton.triton_call(
+    return jax_triton.triton_call(
         tiles,
         q,
         k,
         v,
         tiles if rope_cache is None else rope_cache,
+        tiles if variant.sinks is None else variant.sinks,
         kernel=forward,
-        out_type=[
-            jax.ShapeDtypeStruct((*q.shape[:-1], v.shape[-1]), out_dtype),
-            jax.ShapeDtypeStruct(q.shape[:-1], jnp.float32),
-        ],
+        out_type=problem.result_types(),
         grid=len(tiles) * heads,
         name="varlen_attention",
         compute_capability=10 * major + minor,
@@ -78,10 +54,11 @@ def varlen_attention(
         VALUE_PADDED=value_padded,
         TILE_M=tile_m,
         TILE_N=tile_n,
-        LEFT=tokens if window[0] is None else window[0],
-        RIGHT=tokens if window[1] is None else window[1],
-        SCALE=Variant(**options).scale_log2,
+        LEFT=-1 if mask.left is None else mask.left,
+        RIGHT=-1 if mask.right is None else mask.right,
+        SCALE=variant.scale_log2,
+        SCALE_IN_CAP=variant.scale / variant.softcap if variant.softcap else 0.0,
+        HAS_SINKS=variant.sinks is not None,
         POSITIONS=positions,
         HALF=rotary // 2,
     )
-    return results[: 1 + return_lse]

@@ -103,3 +103,32 @@ def mainloop(
     [acc] = accumulate(acc, partial(last_product, probs))
     operands.release_v(steps - 1)
     return softmax, acc
+
+
+def serial_mainloop(
+    operands: Operands, variant: Variant, steps: Array, *, tile_n: int, width: int
+) -> tuple[WarpgroupSoftmax, Array]:
+    """Like `mainloop`, but each step is done with its stage before the next begins."""
+
+    def each_step(step: Array, carry: Any) -> tuple[WarpgroupSoftmax, Array]:
+        def qk(scores: Accumulator) -> Array:
+            operands.start_qk(step, scores)
+            return operands.finish_qk(step, scores, 0)
+
+        def pv(probs: Array, acc: Accumulator) -> Array:
+            operands.start_pv(step, operands.as_operand(probs), acc)
+            return acc.read()
+
+        (softmax, acc), mask = carry, partial(operands.mask, step)
+        operands.wait_for_k(step)
+        softmax, probs, rescale = softmax.update(
+            with_accumulator((MMA_M, tile_n), qk), variant, mask
+        )
+        acc = with_accumulator(acc * spread(rescale, acc), partial(pv, probs))
+        operands.release_v(step)
+        return softmax, acc
+
+    start = WarpgroupSoftmax.empty(), filled((MMA_M, width), 0)
+    results = lax.fori_loop(0, steps, each_step, start)
+    operands.release_q()
+    return results

@@ -22,7 +22,7 @@ class Mask:
     left: int | None = None
     right: int | None = None
 
-    def key_range(self, keys: KeyRange, position: Array, queries: int = 1) -> KeyRange:
+    def key_range(self, keys: KeyRange, position: Array, queries: Array | int = 1) -> KeyRange:
         """The part of `keys` that any of the consecutive `queries` from `position` on sees."""
         return KeyRange(*self._narrow(*keys, position, queries))
 
@@ -66,7 +66,7 @@ class Mask:
             scores = _when(cuts, lambda x: jnp.where(is_before(1, x), x, -jnp.inf), scores)
         return scores
 
-    def _narrow(self, start: Any, stop: Any, position: Array, queries: int = 1) -> tuple[Any, Any]:
+    def _narrow(self, start: Any, stop: Any, position: Array, queries: Any = 1) -> tuple[Any, Any]:
         """Cuts a range down to the queries' windows. A side that nothing bounds stays None."""
         if self.left is not None:
             first = position - self.left

@@ -41,8 +41,11 @@ class PackGQA:
     def query(self, row: Array) -> Array:
         return lax.div(row, self.group)
 
-    def flat_index(self, sequence: Array, kv_head: Array, row: Array) -> Array:
-        """Where a packed row lies in q, or in the output, flattened to `[total_rows, D]`."""
+    def flat_index(self, sequence: Array | int, kv_head: Array, row: Array) -> Array:
+        """Where a packed row lies in q, or in the output, flattened to `[total_rows, D]`.
+
+        A row past its sequence's last goes on into the next sequences.
+        """
         query, in_group = split_index(row, self.group)
         token = sequence * self.queries + query
         return (token * self.kv_heads + kv_head) * self.group + in_group

@@ -1,30 +1,43 @@
-"""What the two kernels of `paged_attention` share: a call's sizes, and the code around a launch.
+"""What the kernels for a paged cache share: a call's description, and the code around a launch.
 
-A block takes one KV head of one sequence, or one KV split of that, with its query heads packed.
+A tile has the packed query heads of one KV head, and one KV split of their keys.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_ops.attention import split_kv
-from pallas_ops.attention.kv.paged import PagedLayout
+from pallas_ops.attention.kv.paged import PagedLayout, Sources
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.pack_gqa import PackGQA
-from pallas_ops.attention.seqlen import KeyRange
+from pallas_ops.attention.query_tiles import QueryTile, cached_sequences, query_tiles
+from pallas_ops.attention.split_kv import SplitKV
 from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic import sm90
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A call. With a single cache, the values are the first `value_dim` columns of the keys.
+
+    Attributes:
+      gqa: The shape of q. If the queries are ragged, a whole bucket counts as a sequence there.
+    """
+
+    sources: Sources
+    sequences: QueryTile
+    is_ragged: bool
     gqa: PackGQA
     layout: PagedLayout
+    value_dim: int
     mask: Mask
     variant: Variant
+    return_lse: bool
 
     @property
     def most_keys(self) -> int:
@@ -32,44 +45,80 @@ class Problem:
         window, capacity = self.mask.left, self.layout.capacity
         return capacity if window is None else min(capacity, window + self.gqa.queries)
 
-    def key_range(self, length: Array) -> KeyRange:
-        """The keys that any query of a sequence sees. The queries are its last tokens."""
-        keys = KeyRange(jnp.int32(0), jnp.clip(length, 0, self.layout.capacity))
-        return self.mask.key_range(keys, self.position(keys, 0), self.gqa.queries)
+    def split(self, tile_m: int, tile_n: int, shares: int) -> SplitKV:
+        """The splits for tiles of these sizes, when `shares` equal blocks would fill the GPU."""
+        rows, each = min(tile_m, self.gqa.rows), max(shares // self.gqa.kv_heads, 1)
+        return SplitKV(self.gqa, rows, tile_n, self.most_keys, each)
 
-    def position(self, keys: KeyRange, query: Array | int) -> Array:
-        return keys.stop - self.gqa.queries + query
+    def schedule(self, split: SplitKV) -> tuple[Array, int]:
+        """The list of tiles, and how many of its first may be KV splits."""
+        rows = self.gqa.sequences * self.gqa.rows
+        tiles = query_tiles(self.sequences, rows, split.tile_m, are_equal=not self.is_ragged)
+        return split.schedule(tiles, self.mask), split.slots(len(tiles))
+
+    def result_types(self, width: int) -> list[jax.ShapeDtypeStruct]:
+        rows = self.gqa.total_rows
+        out = jax.ShapeDtypeStruct((rows, width), self.sources.q.dtype)
+        return [out, jax.ShapeDtypeStruct((rows,), jnp.float32)][: 1 + self.return_lse]
 
 
-def refuses_dtypes(q: Array, k_cache: Array, v_cache: Array) -> str | None:
-    if any(x.dtype != q.dtype and x.dtype.itemsize > 1 for x in (k_cache, v_cache)):
+type Attend = Callable[[Problem], list[Array]]
+"""A kernel. It may return more columns than the values have."""
+
+
+def refuses_arrays(q: Array, caches: Sequence[Array], page_table: Array) -> str | None:
+    if any(x.dtype != q.dtype and x.dtype.itemsize > 1 for x in caches):
         return "the kernel takes caches in the dtype of q, or in FP8"
-    return sm90.refuses_f32(q)
+    if any(x.shape[-1] * x.dtype.itemsize % 4 for x in caches):
+        return "the kernel takes heads of a multiple of 4 bytes"
+    return "there are no sequences" if page_table.size == 0 else sm90.refuses_f32(q)
 
 
 def paged_attention(
-    num_splits: Callable[[Problem], int],
-    run: Callable[[Problem, Any, Any], list[Array]],
+    attend: Attend,
     q: Array,
     k_cache: Array,
     v_cache: Array,
     page_table: Array,
     lengths: Array,
-    *,
+    cu_seqlens: Array | None,
+    *arrays: Array | None,
+    scale: float,
     window: int | None,
-    **options: Any,
-) -> Array:
-    """Calls `run(problem, inputs, result_types)` on flattened arrays, and combines its splits."""
-    gqa, value_dim = PackGQA.of(q, k_cache.shape[-2]), v_cache.shape[-1]
-    layout = PagedLayout.of(k_cache, v_cache, page_table)
-    problem = Problem(gqa, layout, Mask(window, 0), Variant(**options))
-    inputs = (
+    softcap: float | None,
+    return_lse: bool,
+) -> list[Array]:
+    variant = Variant(scale, softcap, *arrays).as_input()
+    options = v_cache.shape[-1], Mask(window, 0), variant, return_lse
+    return _run(attend, q, [k_cache, v_cache], page_table, lengths, cu_seqlens, *options)
+
+
+def mla_attention(
+    attend: Attend, q: Array, cache: Array, *tables: Any, scale: float, rank: int, return_lse: bool
+) -> list[Array]:
+    options = rank, Mask(None, 0), Variant(scale), return_lse
+    return _run(attend, q, [cache[..., None, :]], *tables, *options)
+
+
+def _run(
+    attend: Attend,
+    q: Array,
+    caches: Sequence[Array],
+    page_table: Array,
+    lengths: Array,
+    cu_seqlens: Array | None,
+    *options: Any,
+) -> list[Array]:
+    gqa, layout = PackGQA.of(q, caches[0].shape[-2]), PagedLayout.of(caches, page_table)
+    sources = Sources(
         q.reshape(gqa.total_rows, -1),
-        [x.reshape(-1, gqa.kv_heads * x.shape[-1]) for x in (k_cache, v_cache)],
-        page_table.reshape(gqa.sequences, -1),
-        lengths.ravel(),
+        [x.reshape(-1, math.prod(x.shape[-2:])) for x in caches],
+        page_table.reshape(lengths.size, -1),
     )
-    splits = num_splits(problem)
-    types = split_kv.result_types(splits, gqa.total_rows, value_dim, q.dtype)
-    out = split_kv.combine(run(problem, inputs, types), splits)
-    return out.astype(q.dtype).reshape(*q.shape[:-1], value_dim)
+    offsets = None if cu_seqlens is None else cu_seqlens.reshape(gqa.sequences, -1)
+    lengths = lengths.ravel().clip(0, layout.capacity)
+    sequences = cached_sequences(lengths, offsets, gqa.queries, gqa.group)
+    problem = Problem(sources, sequences, offsets is not None, gqa, layout, *options)
+    out, *lse = attend(problem)
+    results = [out[:, : problem.value_dim], *lse]
+    return [x.reshape(*q.shape[:-1], *x.shape[1:]) for x in results]

@@ -1,64 +1,168 @@
-"""Cutting packed sequences into tiles of queries, at run time.
+"""The schedule of an attention kernel: its tiles of queries, listed from the run-time lengths.
 
-A masked reduction is one launch, where XLA's scans and searches take several. But its time grows
-with the square of its size, so large calls do without.
+It is plain JAX, so XLA computes it once for all the layers that have the same lengths. A list is
+int32 `[tiles, fields]`, with a `QueryTile` in each row.
+
+A masked reduction is one launch, where XLA's scans, sorts and searches take several. But its time
+grows with the square of its size, so large calls do without.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-_FEW_SEQUENCES, _FEW_TILES = 512, 2048
+from pallas_ops.attention.mask import Mask
+from pallas_ops.attention.seqlen import KeyRange
+from pallas_ops.mosaic.refs import Ref
+
+_FEW = 2**21  # The most pairs that a masked reduction compares.
 
 
 class QueryTile(NamedTuple):
-    """The queries from `row` on, of the sequence from `start` up to `stop`.
+    """Some queries of one sequence, and the keys that they may see.
 
-    Padding is a sequence that has no keys: it starts where it stops. A tile that is not needed is
-    all zeros.
+    Rows and keys count from the start of their arrays, or for a paged cache keys count within their
+    sequence. With GQA packing, a token has `group` rows. A tile that is not needed is all zeros.
+
+    Attributes:
+      row, row_stop: The tile's first row, and the end of its sequence's rows.
+      shift: What takes a token's index to its position among the keys.
+      sequence: The row of the page table, or -1 for padding, which has no keys and no sink.
+      split, splits: Which KV split of these queries it is, and how many they have.
     """
 
-    row: Array
-    start: Array
-    stop: Array
+    row: Any
+    row_stop: Any
+    shift: Any
+    key_start: Any
+    key_stop: Any
+    sequence: Any
+    split: Any = 0
+    splits: Any = 1
+
+    @classmethod
+    def read(cls, tiles: Ref, index: Array) -> Self:
+        return cls(*(tiles[index, i] for i in range(len(cls._fields))))
+
+    @property
+    def keys(self) -> KeyRange:
+        return KeyRange(self.key_start, self.key_stop)
+
+    def position(self, row: Array, group: int) -> Array:
+        return (row if group == 1 else lax.div(row, group)) + self.shift
+
+    def keys_seen(self, mask: Mask, group: int, rows: int) -> KeyRange:
+        """The keys that any of the first `rows` sees. They are none if the tile has no rows."""
+        last_row = jnp.maximum(jnp.minimum(self.row + rows, self.row_stop) - 1, 0)
+        first, last = self.position(self.row, group), self.position(last_row, group)
+        start, stop = mask.key_range(self.keys, first, last - first + 1)
+        return KeyRange(start, jnp.where(self.row < self.row_stop, stop, start))
+
+    def sink(self, logit: Array) -> Array:
+        """A sink counts in the first split only, and not for padding."""
+        return logit + jnp.where((self.split == 0) & (self.sequence >= 0), 0.0, -jnp.inf)
+
+    def as_list(self) -> Array:
+        return jnp.stack(jnp.broadcast_arrays(*self), -1, dtype=jnp.int32).reshape(-1, len(self))
 
 
-def query_tiles(cu_seqlens: Array, tokens: int, tile_m: int) -> Array:
-    """Lists a `QueryTile` in each row, for `[batch, S + 1]` offsets into buckets of `tokens`.
+def packed_sequences(cu_seqlens: Array, tokens: int, cu_seqlens_k: Array, keys: int) -> QueryTile:
+    """The sequences of `[batch, S + 1]` offsets into buckets, each with its ends aligned."""
+    (row, row_stop, sequence), (start, stop, _) = (
+        _runs(cu_seqlens, tokens),
+        _runs(cu_seqlens_k, keys),
+    )
+    start = jnp.where(sequence < 0, stop, start)
+    return QueryTile(row, row_stop, stop - row_stop, start, stop, sequence)
 
-    No tile spans two sequences. A sequence's last tile comes first, since under a causal mask it
-    takes longest.
-    """
-    (batch, count), are_few = cu_seqlens.shape, cu_seqlens.size <= _FEW_SEQUENCES
-    offsets, edge = cu_seqlens.clip(0, tokens), jnp.arange(count + 2)
-    if are_few:
+
+def padded_sequences(q_lengths: Array, tokens: int, kv_lengths: Array, keys: int) -> QueryTile:
+    """One sequence at the start of each bucket, with its starts aligned, and then its padding."""
+    bucket, is_real = jnp.arange(len(q_lengths))[:, None], jnp.arange(2) == 0
+    length, start = q_lengths.clip(0, tokens)[:, None], bucket * keys
+    row, row_stop = jnp.where(is_real, 0, length), jnp.where(is_real, length, tokens)
+    stop = start + jnp.where(is_real, kv_lengths.clip(0, keys)[:, None], 0)
+    first, sequence = bucket * tokens, jnp.where(is_real, bucket, -1)
+    return QueryTile(first + row, first + row_stop, start - first, start, stop, sequence)
+
+
+def cached_sequences(
+    lengths: Array, cu_seqlens: Array | None, tokens: int, group: int
+) -> QueryTile:
+    """Sequences whose queries are their last tokens: `tokens` each, or in buckets of that many."""
+    if cu_seqlens is None:
+        sequence = jnp.arange(len(lengths))
+        first, end = sequence * tokens, (sequence + 1) * tokens
+    else:
+        first, end, sequence = _runs(cu_seqlens, tokens)
+        lengths = jnp.pad(lengths.reshape(len(cu_seqlens), -1), [(0, 0), (1, 1)])
+    return QueryTile(first * group, end * group, lengths - end, 0, lengths, sequence)
+
+
+def _runs(cu_seqlens: Array, tokens: int) -> tuple[Array, Array, Array]:
+    """The start, stop and number of each bucket's sequences, between two runs of padding."""
+    (batch, count), offsets = cu_seqlens.shape, cu_seqlens.clip(0, tokens)
+    edge, bucket = jnp.arange(count + 2), jnp.arange(batch)[:, None]
+    if batch * count**2 <= _FEW:
         edges = jnp.where(edge[:-2] < edge[:, None], offsets[:, None], 0).max(-1)
     else:
         edges = lax.cummax(jnp.pad(offsets, [(0, 0), (1, 1)]), 1)
-    edges = jnp.where(edge > count, tokens, edges) + tokens * jnp.arange(batch)[:, None]
-    start, stop = edges[:, :-1].ravel(), edges[:, 1:].ravel()
-    tiles = (stop - start + tile_m - 1) // tile_m
-    end = jnp.where(jnp.tri(len(start), dtype=bool), tiles, 0).sum(1) if are_few else tiles.cumsum()
-    is_padding = jnp.arange(len(start)) % (count + 1) % count == 0
-
-    # The axes are the tile, its field, and the sequences that it may belong to.
-    number = jnp.arange(batch * min(tokens, tokens // tile_m + count + 1))[:, None, None]
-    if not are_few:
-        own = jnp.searchsorted(end[:-1], number, side="right")
-        start, stop, is_padding = start[own], stop[own], is_padding[own]
-        tiles, end = tiles[own], end[own]
-    later, field = end - 1 - number, jnp.arange(len(QueryTile._fields))[:, None]
-    tile = QueryTile(start + later * tile_m, jnp.where(is_padding, stop, start), stop)
-    fields = jnp.where(field == 0, tile.row, jnp.where(field == 1, tile.start, tile.stop))
-    return jnp.where((later >= 0) & (later < tiles), fields, 0).sum(-1)
+    edges = jnp.where(edge > count, tokens, edges) + tokens * bucket
+    number = jnp.where(edge[:-1] % count == 0, -1, bucket * (count - 1) + edge[:-1] - 1)
+    return edges[:, :-1], edges[:, 1:], number
 
 
-def longest_first(tiles: Array, causal: bool) -> Array:
-    """Sorts tiles by how many keys they see, most first. The sort is stable."""
-    tile, index = QueryTile(*tiles.T), jnp.arange(len(tiles))
-    keys = jnp.minimum(tile.row + 1 if causal else tile.stop, tile.stop) - tile.start
-    if len(tiles) > _FEW_TILES:
-        return tiles[jnp.argsort(-keys)]
-    is_ahead = (keys > keys[:, None]) | ((keys == keys[:, None]) & (index < index[:, None]))
-    return jnp.where(is_ahead.sum(1) == index[:, None, None], tiles.T, 0).sum(-1)
+def query_tiles(sequences: QueryTile, rows: int, tile_m: int, *, are_equal: bool = False) -> Array:
+    """Cuts sequences, which have `rows` between them, into tiles of `tile_m`.
+
+    A sequence's last tile comes first, since under a causal mask it takes longest.
+    """
+
+    def tile(sequence: QueryTile, index: Array, count: Any) -> QueryTile:
+        return sequence._replace(row=sequence.row + (count - 1 - index) * tile_m)
+
+    if are_equal:
+        count = math.ceil(rows // len(sequences.row) / tile_m)
+        each = QueryTile(*(jnp.asarray(x)[..., None] for x in sequences))
+        return tile(each, jnp.arange(count), count).as_list()
+    sequences = QueryTile(*(x.ravel() for x in jnp.broadcast_arrays(*sequences)))
+    counts = (sequences.row_stop - sequences.row + tile_m - 1) // tile_m
+    most = min(rows, rows // tile_m + len(counts))
+    return repeated(sequences, counts, jnp.zeros_like(counts), most, tile)
+
+
+def longest_first(tiles: Array, mask: Mask, tile_m: int) -> Array:
+    """Sorts tiles whose rows are tokens by how many keys they see, most first."""
+    tile = QueryTile(*tiles.T)
+    start, stop = tile.keys_seen(mask, 1, tile_m)
+    return repeated(tile, jnp.ones_like(start), stop - start, len(tiles), lambda tile, *_: tile)
+
+
+def repeated(
+    tiles: QueryTile,
+    counts: Array,
+    priority: Array,
+    most: int,
+    part: Callable[[QueryTile, Array, Array], QueryTile],
+) -> Array:
+    """Lists `part(tile, index, count)` for each index below each tile's count, in `most` rows.
+
+    Tiles of higher priority come first, and otherwise they keep their order.
+    """
+    number, own = jnp.arange(most)[:, None, None], jnp.arange(len(counts))
+    if most * len(counts) <= _FEW:  # The axes are the part, its field, and the tiles it may be of.
+        is_tied = (priority == priority[:, None]) & (own < own[:, None])
+        first = jnp.where((priority > priority[:, None]) | is_tied, counts, 0).sum(1)
+    else:
+        order = jnp.argsort(-priority)
+        ends = counts[order].cumsum()
+        place = jnp.searchsorted(ends[:-1], number, side="right")
+        tiles = QueryTile(*(x[order[place]] for x in tiles))
+        counts = counts[order[place]]
+        first = ends[place] - counts
+    index, field = number - first, jnp.arange(len(QueryTile._fields))[:, None]
+    fields = sum(jnp.where(field == i, x, 0) for i, x in enumerate(part(tiles, index, counts)))
+    return jnp.where((index >= 0) & (index < counts), fields, 0).sum(-1)

@@ -1,4 +1,4 @@
-"""The persistent tile scheduler of packed attention.
+"""The persistent tile scheduler of the Hopper kernel.
 
 A work tile is one head of one tile of queries. Every warpgroup of a block visits the block's work
 tiles in the same order, and so agrees on the step that each pipeline has reached.
@@ -15,21 +15,28 @@ from jax.experimental import pallas as pl
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.query_tiles import QueryTile
-from pallas_ops.attention.seqlen import KeyRange
 from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.refs import Ref
 
+_L2_BYTES = 32 * 2**20  # Of Hopper's 50 MB, since q and the output pass through it too.
+
+
+def heads_in_l2(kv_heads: int, bytes_each: int, at_least: int = 1) -> int:
+    """The most KV heads whose keys and values fit in L2 together, and that divide them all."""
+    most = max(_L2_BYTES // bytes_each, at_least)
+    return max(n for n in range(1, min(most, kv_heads) + 1) if kv_heads % n == 0)
+
 
 class WorkTile(NamedTuple):
-    """One head of the queries from `row` on, in the sequence that has `keys`.
+    """One head of `tile`, which is in row `number` of the list.
 
     Attributes:
       first_key, steps: Where its tiles of keys begin, and how many there are.
       kv_step, q_step: The steps that the block's pipelines took before it.
     """
 
-    row: Array
-    keys: KeyRange
+    tile: QueryTile
+    number: Array
     head: Array
     first_key: Array
     steps: Array
@@ -39,21 +46,26 @@ class WorkTile(NamedTuple):
 
 @dataclass(frozen=True)
 class TileScheduler:
-    """The work of `block`, one of `blocks` that share out all `heads` of the query `tiles`."""
+    """The work of `block`, one of `blocks` that share out all `heads` of the query `tiles`.
+
+    Attributes:
+      group: The rows of a token, which are the query heads of a KV head under GQA packing.
+      section: The heads that go through all the tiles together, and so share keys in L2.
+    """
 
     config: Config
     mask: Mask
     tiles: Ref
     heads: int
+    group: int
+    section: int
     block: Array
     blocks: int
 
     def each_tile(
-        self,
-        visit: Callable[[WorkTile], None],
-        visit_empty: Callable[[WorkTile], None] = lambda work: None,
+        self, visit: Callable[[WorkTile], None], *, even_if_empty: bool = False
     ) -> tuple[Array, Array]:
-        """Calls `visit` on each work tile of the block, or `visit_empty` if it has no keys.
+        """Calls `visit` on each work tile of the block that has keys.
 
         Returns:
           The steps taken in all by the pipelines of K and V, and by that of Q.
@@ -64,13 +76,13 @@ class TileScheduler:
             # Going to and fro evens out tiles that get shorter.
             own = lax.select(i & 1 == 0, self.block, self.blocks - 1 - self.block)
             index = i * self.blocks + own
-            number, head = split_index(jnp.minimum(index, count - 1), self.heads)
-            tile = QueryTile(*(self.tiles[number, j] for j in range(len(QueryTile._fields))))
-            keys = KeyRange(tile.start, lax.select(index < count, tile.stop, 0))
-            seen = self.mask.key_range(keys, tile.row, self.config.tile_m)
+            number, head = self._locate(jnp.minimum(index, count - 1))
+            tile = QueryTile.read(self.tiles, number)
+            tile = tile._replace(row_stop=lax.select(index < count, tile.row_stop, 0))
+            seen = tile.keys_seen(self.mask, self.group, self.config.tile_m)
             steps = seen.tiles(self.config.tile_n)
-            work = WorkTile(tile.row, keys, head, seen.start, steps, *taken)
-            lax.cond(steps > 0, lambda: visit(work), lambda: visit_empty(work))
+            work = WorkTile(tile, number, head, seen.start, steps, *taken)
+            pl.when(even_if_empty or steps > 0)(lambda: visit(work))
             return taken[0] + steps, taken[1] + jnp.minimum(steps, 1)
 
         return lax.fori_loop(0, pl.cdiv(count, self.blocks), wave, (jnp.int32(0),) * 2)
@@ -79,3 +91,17 @@ class TileScheduler:
         """Calls `visit(pipeline step, first key)` for each of the work tile's tiles of keys."""
         tile_n = self.config.tile_n
         pl.loop(0, work.steps)(lambda i: visit(work.kv_step + i, work.first_key + i * tile_n))
+
+    def _locate(self, index: Array) -> tuple[Array, Array]:
+        """The tile and the head of a work tile.
+
+        Sections go down and up the list in turn, ending on its shortest tiles, so that the tiles
+        of any one wave are of like lengths.
+        """
+        tiles, sections = self.tiles.shape[0], self.heads // self.section
+        index, head = split_index(index, self.section)
+        if sections == 1:
+            return index, head
+        section, number = split_index(index, tiles)
+        goes_down = (sections - section) & 1 == 1
+        return lax.select(goes_down, number, tiles - 1 - number), section * self.section + head

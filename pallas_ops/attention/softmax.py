@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_ops.attention.variant import Variant
+from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import sm90, threads
 from pallas_ops.mosaic.registers import Register
 
@@ -39,11 +39,22 @@ class Softmax[Scores](ABC):
           The new state, the tile's unnormalised probabilities, and the factor that rescales
           whatever was accumulated from earlier tiles.
         """
-        scores, scale = mask(scores), variant.scale_log2
+        scores, scale = mask(jax.tree.map(variant.scores, scores)), variant.scale_log2
         row_max = jnp.maximum(self.row_max, self._max(scores) * scale)
         probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
         rescale = jnp.exp2(self.row_max - row_max)
         return type(self)(row_max, self.row_sum * rescale + self._sum(probs)), probs, rescale
+
+    def finish(self, acc: Array, variant: Variant, sink: Array | None) -> tuple[Self, Array]:
+        """Applies the values' scale, and takes in each row's `sink`, which is -inf for none."""
+        if variant.v_scale is not None:
+            acc *= variant.v_scale
+        if sink is None:
+            return self, acc
+        row_max = jnp.maximum(self.row_max, sink * LOG2_E)
+        rescale = jnp.exp2(self.row_max - row_max)
+        row_sum = self.row_sum * rescale + jnp.exp2(sink * LOG2_E - row_max)
+        return type(self)(row_max, row_sum), acc * self._spread(rescale, acc)
 
     def normalise(self, acc: Array) -> Array:
         """Divides the accumulated values by the row's sum. A query with no keys gets zeros."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
 
+from pallas_ops.mosaic.gather import PASS
 from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
@@ -166,9 +167,6 @@ def _cycles(problem: Problem, config: Config) -> float:
 
 GROUPED_STRIPS = 2
 """A grouped GEMM's consumer has two strips: both of the result, or a gate and its up."""
-
-PASS = 16
-"""A warpgroup gathers or scatters this many tokens at once, with 16 bytes in each thread."""
 
 STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""

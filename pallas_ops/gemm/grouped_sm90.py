@@ -20,10 +20,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_ops.gemm import config as configs
-from pallas_ops.gemm import gather
 from pallas_ops.gemm.config import GROUPED_STRIPS, STAGED, STRIP, GroupedConfig
 from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, Starts
-from pallas_ops.mosaic import sm90, threads, tma
+from pallas_ops.mosaic import gather, sm90, threads, tma
 from pallas_ops.mosaic.activations import silu
 from pallas_ops.mosaic.launch import launch, persistent_blocks, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline

@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import PASS, Config, Problem
+from pallas_ops.gemm.config import Config, Problem
 from pallas_ops.mosaic import threads
+from pallas_ops.mosaic.gather import PASS
 from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.registers import THREADS, thread_index

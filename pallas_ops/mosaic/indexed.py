@@ -41,6 +41,23 @@ def load_rows(ref: Ref, rows: Array) -> Array:
     return gather(ref, rows)
 
 
+def load_values(ref: Ref, rows: Array) -> Array:
+    """`ref[rows]`, where `ref` has one value a row. No index is negative."""
+    if gpu.is_simulated.value:
+        return ref[...][rows]
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), PER_ROW),
+        return_type=plgpu.ShapeDtypeStruct((MMA_M,), ref.dtype, PER_ROW),
+    )
+    def gather(_: Any, memref: Any, rows: Any) -> Any:
+        one = ir.VectorType.get((1,), memref.type.element_type)
+        values = [llvm.load(one, next(_pointers(memref, row))) for row in _indices(rows)]
+        return compat.laid_out_like(rows, np.array(values, object), mgpu.utils.is_signed(ref.dtype))
+
+    return gather(ref, rows)
+
+
 def store_rows(ref: Ref, rows: Array, value: Array) -> None:
     """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has.
 

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic.refs import Barrier
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import compat, gpu
 
 
 class Pipeline(NamedTuple):
@@ -52,6 +52,14 @@ class Pipeline(NamedTuple):
     def producer_commit(self, step: Array) -> None:
         """Counts the producer's own writes to the step's stage as one arrival."""
         plgpu.barrier_arrive(self.full.at[self.stage(step)])
+
+    def producer_commit_gathers(self, step: Array) -> None:
+        """Counts the producer's `cp.async` so far as one arrival, without waiting for them."""
+        if gpu.is_simulated.value:
+            plgpu.commit_smem()
+        else:
+            compat.hold_until_copied(self.full, self.stage(step))
+        self.producer_commit(step)
 
     def producer_tail(self, steps: Array | int) -> None:
         """Waits for the last releases. Only the interpreter needs every arrival to be awaited."""

@@ -1,6 +1,7 @@
 """Rotary position embedding, alone or fused with the write to a KV cache."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def rope_cache(
     max_positions: int,
     rotary_dim: int,
     *,
-    theta: float = 10000.0,
+    theta: float | None = None,
     scaling: Mapping[str, Any] | None = None,
 ) -> Array:
     """`[cos(angle) | sin(angle)]`, with `angle[p, i] = p * theta ** (-2 * i / rotary_dim)`.
@@ -29,12 +30,16 @@ def rope_cache(
     A table to build once and pass to `apply_rope`. It is plain JAX, with no kernel to choose.
 
     Args:
-      max_positions: At most 2**24, past which f32 cannot tell positions apart.
-      rotary_dim: How many channels of each head are rotated. Even.
-      scaling: A model config's `rope_scaling` or `rope_parameters`, whose `rope_type` is
-        "default", "linear", "llama3" or "yarn". A key that is not applied gets a warning. As in
-        transformers, `original_max_position_embeddings` defaults to `max_position_embeddings`, and
-        YaRN's `factor` to their ratio. Put that key in `scaling` unless it is `max_positions`.
+      max_positions: At most 2**24, past which f32 cannot tell positions apart. It is the context
+        length that "dynamic" and "longrope" choose their frequencies by.
+      rotary_dim: How many channels of each head are rotated. Even. For "proportional" it is the
+        whole head.
+      theta: By default the `rope_theta` of `scaling`, or else 10,000.
+      scaling: A model config's `rope_scaling` or `rope_parameters`, whose `rope_type` is "default",
+        "linear", "dynamic", "llama3", "yarn", "longrope" or "proportional". A key that is not
+        applied gets a warning. As in transformers, `original_max_position_embeddings` defaults to
+        `max_position_embeddings`, and the `factor` of YaRN and LongRoPE to their ratio. Put that
+        key in `scaling` unless it is `max_positions`, and always for "dynamic".
 
     Returns:
       f32, `[max_positions, rotary_dim]`.
@@ -44,8 +49,7 @@ def rope_cache(
     rotary_dim = check.size("rotary_dim", rotary_dim)
     check.that(max_positions <= 2**24, "max_positions", "be at most 2**24", max_positions)
     check.that(rotary_dim % 2 == 0, "rotary_dim", "be even", rotary_dim)
-    check.that(check.number("theta", theta) > 1, "theta", "be above 1", theta)
-    angles, scale = frequencies(max_positions, rotary_dim, float(theta), scaling)
+    angles, scale = frequencies(max_positions, rotary_dim, theta, scaling)
     return references.rope_cache(max_positions, angles, scale)
 
 
@@ -116,7 +120,8 @@ def apply_rope(
 _APPLY_ROPE_AND_CACHE = Op(
     references.apply_rope_and_cache,
     (Kernel("pallas", kernels.apply_rope_and_cache, refuses=kernels.unsupported),),
-    axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd, ...sKe, ...t -> ...tQd, ...tKd, ...sKd, ...sKe",
+    axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd, ...sKe, ...t, , "
+    "-> ...tQd, ...tKd, ...sKd, ...sKe",
     pad_with=(0, 1),
 )
 
@@ -131,6 +136,9 @@ def apply_rope_and_cache(
     v_cache: ArrayLike,
     slots: ArrayLike,
     *,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
     interleaved: bool = False,
     num_rows: ArrayLike | None = None,
     out: tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -144,9 +152,12 @@ def apply_rope_and_cache(
       v: `[..., tokens, kv_heads, value_dim]`. The other inputs are as for `apply_rope`.
       k_cache: `[..., kv_heads, dim]`. Its leading axes, such as `[pages, page_size]`, number the
         slots in row-major order. Keys are rounded straight from f32 to its dtype, which may be
-        `float8_e4m3fn` or `float8_e5m2`: those saturate, and no scale applies.
+        `float8_e4m3fn` or `float8_e5m2`: those saturate.
       v_cache: `[..., kv_heads, value_dim]`, likewise.
       slots: `[..., tokens]`, distinct. A slot out of range, such as -1, writes nothing.
+      k_scale: A run-time scalar that divides the keys that are stored. `v_scale` is the values'.
+      layer: A run-time scalar. The caches' first axis is then of layers, and `slots` count within
+        this one. A layer out of range writes nothing.
       num_rows: The run-time count of real tokens. The others write nothing, and their `q` and `k`
         come back unchanged, or as in `out`.
 
@@ -164,6 +175,9 @@ def apply_rope_and_cache(
         angles,
         _caches(check, k_cache, v_cache, k.shape[-2:], v.shape[-2:]),
         slots,
+        check.scalar("k_scale", k_scale),
+        check.scalar("v_scale", v_scale),
+        layer=layer,
         results=(q, k),
         interleaved=check.flag("interleaved", interleaved),
         num_rows=num_rows,
@@ -176,7 +190,8 @@ def apply_rope_and_cache(
 _SPLIT_ROPE_AND_CACHE = Op(
     references.split_rope_and_cache,
     (Kernel("pallas", kernels.split_rope_and_cache, refuses=kernels.unsupported_split),),
-    axes="...thd, ...t, pr, ...skd, ...skd, ...t, d, d -> ...tqd, ...tkd, ...tkd, ...skd, ...skd",
+    axes="...thd, ...t, pr, ...skd, ...skd, ...t, d, d, , "
+    "-> ...tqd, ...tkd, ...tkd, ...skd, ...skd",
     pad_with=(None, None, None),
 )
 
@@ -191,6 +206,9 @@ def split_rope_and_cache(
     *,
     q_norm: ArrayLike | None = None,
     k_norm: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
     eps: float = 1e-6,
     interleaved: bool = False,
     num_rows: ArrayLike | None = None,
@@ -225,6 +243,9 @@ def split_rope_and_cache(
         slots,
         None if q_norm is None else check.floats("q_norm", q_norm, shape=[dim]),
         None if k_norm is None else check.floats("k_norm", k_norm, shape=[dim]),
+        check.scalar("k_scale", k_scale),
+        check.scalar("v_scale", v_scale),
+        layer=layer,
         results=[ShapeDtypeStruct((*tokens, count, dim), qkv.dtype) for count in counts],
         eps=check.number("eps", eps, at_least=0),
         interleaved=check.flag("interleaved", interleaved),
@@ -232,6 +253,65 @@ def split_rope_and_cache(
         out=out,
         implementation=implementation,
     )
+
+
+def _write_axes(cache: Any, rows: Any, slots: Any, scale: Any) -> str:
+    row = "ABCDEFGH"[: rows.ndim - slots.ndim]
+    return f"...s{row}, ...n{row}, ...n, -> ...s{row}"
+
+
+_WRITE_CACHE = Op(references.write_cache, (), axes=_write_axes)
+
+
+def write_cache(
+    cache: ArrayLike,
+    rows: ArrayLike,
+    slots: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`cache[slots] = rows / scale`, for a cache that takes no rope, such as MLA's.
+
+    It is in place when the cache is donated, or carried by a loop. XLA fuses it with whatever
+    computes the rows, so it has no kernel.
+
+    Args:
+      cache: Its last axes are those of a row. The others, such as `[pages, page_size]`, number the
+        slots in row-major order. It may be FP8, which saturates.
+      rows: A row for each of `slots`, such as `[tokens, dim]` or `[tokens, heads, dim]`.
+      slots: `[..., tokens]`, distinct. A slot out of range, such as -1, writes nothing.
+      scale: A run-time scalar.
+      layer: As for `apply_rope_and_cache`.
+    """
+    check = Check("write_cache")
+    cache = check.floats("cache", cache, dtypes=FLOATS + FP8)
+    rows, slots = check.floats("rows", rows, dtypes=FLOATS + FP8), check.integers("slots", slots)
+    row, needs = rows.shape[slots.ndim :], f"have a row for each of the {slots.shape} slots"
+    check.that(rows.shape[: slots.ndim] == slots.shape, "rows", needs, f"shape {rows.shape}")
+    places, needs = cache.shape[: cache.ndim - len(row)], f"end in the shape of a row, {row}"
+    fits = cache.ndim > len(row) and cache.shape == places + row
+    check.that(fits, "cache", needs, f"shape {cache.shape}")
+    written = dispatch(
+        _WRITE_CACHE,
+        merge_leading(cache, len(row)),
+        merge_leading(rows, len(row)),
+        merge_leading(_in_layer(check, slots, layer, places), 0),
+        check.scalar("scale", scale),
+        implementation=implementation,
+    )
+    return written.reshape(cache.shape)
+
+
+def _in_layer(check: Check, slots: Array, layer: Any, places: tuple[int, ...]) -> Array:
+    """Numbers one layer's `slots` among those of a whole cache, whose leading axes are `places`."""
+    if layer is None:
+        return slots
+    check.that(len(places) > 1, "layer", "go with caches that have an axis of layers", places)
+    layer, each = check.integers("layer", layer, shape=()), math.prod(places[1:])
+    is_inside = (slots >= 0) & (slots < each) & (layer >= 0) & (layer < places[0])
+    return jnp.where(is_inside, layer * each + slots, -1)
 
 
 def _caches(
@@ -251,6 +331,7 @@ def _with_caches(
     caches: tuple[Array, Array],
     slots: ArrayLike,
     *weights: Array | None,
+    layer: ArrayLike | None,
     results: Sequence[Any],
     num_rows: ArrayLike | None,
     out: Any,
@@ -261,6 +342,7 @@ def _with_caches(
     tokens, merged = positions.shape, functools.partial(merge_leading, kept=2)
     slots = check.integers("slots", slots)
     check.that(slots.shape == tokens, "slots", f"have shape {tokens}", slots.shape)
+    slots = _in_layer(check, slots, layer, caches[0].shape[:-2])
     fills = check.out(out, len(results), has_num_rows=num_rows is not None)
     check.out_matches(fills, results)
     if num_rows is not None and (counts := check.integers("num_rows", num_rows)).ndim:

@@ -73,6 +73,10 @@ def joined(
     )
 
 
+_SCALES = {
+    name: normal(dtype=F32, mean=x, std=x / 9) for name, x in (("k_scale", 0.01), ("v_scale", 3))
+}
+
 CASES = (
     Case(apply_rope, "32+8 x 128 bf16", lambda n: rope(n, (32, 8), 128)),
     Case(
@@ -102,6 +106,11 @@ CASES = (
         lambda n: cached(n, (4, 4), 192, F16, E5M2, value_dim=128, rotary=64, interleaved=True),
     ),
     Case(
+        apply_rope_and_cache,
+        "8+2 x 64 e4m3 with scales",
+        lambda n: cached(n, (8, 2), 64, stored=E4M3) | _SCALES,
+    ),
+    Case(
         split_rope_and_cache, "32+4 x 128 with norms", lambda n: joined(n, (32, 4), 128, norms=True)
     ),
     Case(
@@ -113,5 +122,10 @@ CASES = (
         split_rope_and_cache,
         "6+1 x 128 e4m3, rotary 64 with norms",
         lambda n: joined(n, (6, 1), 128, norms=True, stored=E4M3, rotary=64),
+    ),
+    Case(
+        split_rope_and_cache,
+        "4+2 x 64 e4m3 with scales",
+        lambda n: joined(n, (4, 2), 64, stored=E4M3) | _SCALES,
     ),
 )

@@ -17,9 +17,13 @@ _MAGNITUDE_KEYS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
 _KEYS = {
     "default": (),
     "linear": ("factor",),
+    "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", *_MAGNITUDE_KEYS),
+    "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
+    "proportional": ("factor", "partial_rotary_factor"),
 }
+_OLD_NAMES = {"mrope": "default", "su": "longrope"}
 _NEUTRAL = {"partial_rotary_factor": 1, "factor": 1, "extrapolation_factor": 1}
 _ADVICE = {
     "partial_rotary_factor": "rotary_dim must already be the head size times it",
@@ -28,26 +32,38 @@ _ADVICE = {
 
 
 def frequencies(
-    max_positions: int, rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None
+    max_positions: int, rotary_dim: int, theta: float | None, scaling: Mapping[str, Any] | None
 ) -> tuple[np.ndarray, float]:
     """Returns the f32 angle per position of each pair of channels, and a scale for the table."""
-    plain = theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     if not isinstance(scaling, Mapping | None):
         raise TypeError(f"rope_cache: scaling must be a mapping, got {scaling!r}")
     scaling = dict(scaling or {})
-    own_theta = scaling.get("rope_theta", theta)
-    _check.that(own_theta == theta, "theta", f"equal scaling['rope_theta'], {own_theta}", theta)
+    theta, exponents = _theta(theta, scaling), -np.arange(0, rotary_dim, 2) / rotary_dim
+    plain = theta**exponents
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    kind = "default" if kind == "mrope" else kind
+    kind = _OLD_NAMES.get(kind, kind) if isinstance(kind, str) else kind
     _check.one_of("scaling['rope_type']", kind, tuple(_KEYS))
     _warn_of_unused_keys(kind, scaling)
     if kind == "default":
         return plain.astype(np.float32), 1.0
+    if kind == "dynamic":
+        factor, trained = _setting(scaling, "factor"), _setting(scaling, "max_position_embeddings")
+        stretch = factor * max(max_positions / trained, 1) - factor + 1
+        theta *= stretch ** (rotary_dim / max(rotary_dim - 2, 1))
+        return (theta**exponents).astype(np.float32), 1.0
+    if kind == "proportional":
+        turning = int(_setting(scaling, "partial_rotary_factor", 1) * rotary_dim / 2)
+        angles = np.where(
+            np.arange(len(plain)) < turning, plain / _setting(scaling, "factor", 1), 0
+        )
+        return angles.astype(np.float32), 1.0
 
     # These two defaults are those of transformers.
     longest = _setting(scaling, "max_position_embeddings", max_positions)
-    if kind == "yarn" and scaling.get(_CONTEXT) is not None:
+    if kind in ("yarn", "longrope") and scaling.get(_CONTEXT) is not None:
         scaling["factor"] = _setting(scaling, "factor", longest / _setting(scaling, _CONTEXT))
+    if kind == "longrope":
+        return _longrope(plain, max_positions, scaling)
     scaling[_CONTEXT] = _setting(scaling, _CONTEXT, longest)
 
     # Each scheme slows some share of every frequency by `factor`, and leaves the rest of it.
@@ -60,6 +76,29 @@ def frequencies(
         slowed, magnitude = _yarn_share(rotary_dim, theta, scaling), _yarn_magnitude(scaling)
         magnitude *= _setting(scaling, "attn_factor", 1)  # As in vLLM.
     return (plain * (1 - slowed + slowed / factor)).astype(np.float32), magnitude
+
+
+def _theta(theta: float | None, scaling: Mapping[str, Any]) -> float:
+    own = scaling.get("rope_theta")
+    agree = theta is None or own is None or own == theta
+    _check.that(agree, "theta", f"equal scaling['rope_theta'], {own}", theta)
+    theta = _check.number("theta", next(x for x in (theta, own, 10000.0) if x is not None))
+    _check.that(theta > 1, "theta", "be above 1", theta)
+    return theta
+
+
+def _longrope(
+    plain: np.ndarray, max_positions: int, scaling: Mapping[str, Any]
+) -> tuple[np.ndarray, float]:
+    """Each pair has its own factor, from one list within the original context and one past it."""
+    context = _setting(scaling, _CONTEXT)
+    key = "long_factor" if max_positions > context else "short_factor"
+    factors = np.asarray(scaling.get(key), np.float64)
+    fits = factors.shape == plain.shape and bool((factors > 0).all())
+    _check.that(fits, f"scaling[{key!r}]", f"be {len(plain)} positive numbers", scaling.get(key))
+    growth = math.log(max(_setting(scaling, "factor"), 1)) / math.log(max(context, 2))
+    magnitude = _setting(scaling, "attention_factor", math.sqrt(1 + growth))
+    return (plain / factors).astype(np.float32), magnitude
 
 
 def _warn_of_unused_keys(kind: str, scaling: Mapping[str, Any]) -> None:

@@ -29,6 +29,7 @@ class _Heads:
     Attributes:
       own: Which heads of `x` they are.
       fill: The padding of their result, or None for zeros.
+      scale: What they are divided by on their way to `kv_cache`, as `[1]`.
       norm_weight: The weight of an RMSNorm, if one comes first.
     """
 
@@ -36,12 +37,13 @@ class _Heads:
     own: range = dataclasses.field(metadata={"static": True})
     fill: Any = None
     kv_cache: Any = None
+    scale: Any = None
     norm_weight: Any = None
     eps: float = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
-    def all_of(cls, x: Array, fill: Any = None, kv_cache: Any = None) -> Self:
-        return cls(x, range(x.shape[-2]), fill, kv_cache)
+    def all_of(cls, x: Array, fill: Any = None, kv_cache: Any = None, scale: Any = None) -> Self:
+        return cls(x, range(x.shape[-2]), fill, kv_cache, scale)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +55,8 @@ class _Heads:
             return x.reshape((-1, heads, dim // 2, 2) if in_pairs else (-1, heads, dim))
 
         arrays = {"x": self.x, "fill": self.fill, "kv_cache": self.kv_cache}
-        return dataclasses.replace(self, **jax.tree.map(flat, arrays))
+        scale = jax.tree.map(jnp.ravel, self.scale)
+        return dataclasses.replace(self, scale=scale, **jax.tree.map(flat, arrays))
 
 
 class _Tokens(NamedTuple):
@@ -80,14 +83,15 @@ _Read = Callable[[Tile, int], Array]
 def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
     if interleaved and q.shape[-1] % 2:
         return f"interleaved heads have the odd size {q.shape[-1]}"
-    if any(x.size == 0 for x in (k, *others)):
+    arrays = jax.tree.leaves(others)
+    if any(x.size == 0 for x in (k, *arrays)):
         return "an argument is empty"
-    writes_fp8 = any(x.dtype.itemsize == 1 for x in others)
+    writes_fp8 = any(x.dtype.itemsize == 1 for x in arrays)
     return FROM_ADA.refusal("converting FP8") if writes_fp8 else None
 
 
 def unsupported_split(qkv: Any, *others: Any, eps: float, interleaved: bool) -> str | None:
-    *arrays, q_norm, k_norm = others
+    *arrays, q_norm, k_norm, _, _ = others
     if (q_norm is not None or k_norm is not None) and interleaved:
         return "the kernel does not norm interleaved heads"
     return unsupported(qkv, *arrays, interleaved=interleaved)
@@ -112,6 +116,8 @@ def apply_rope_and_cache(
     k_cache: Array,
     v_cache: Array,
     slots: Array,
+    k_scale: Array | None,
+    v_scale: Array | None,
     *,
     interleaved: bool,
     padding: Padding,
@@ -119,8 +125,8 @@ def apply_rope_and_cache(
     q_fill, k_fill = padding.fills
     groups = (
         _Heads.all_of(q, q_fill),
-        _Heads.all_of(k, k_fill, k_cache),
-        _Heads.all_of(v, None, v_cache),
+        _Heads.all_of(k, k_fill, k_cache, k_scale),
+        _Heads.all_of(v, None, v_cache, v_scale),
     )
     tokens = _Tokens(positions, cache, padding.counts, slots)
     return _with_caches("apply_rope_and_cache", groups, tokens, interleaved, results=2)
@@ -135,6 +141,8 @@ def split_rope_and_cache(
     slots: Array,
     q_norm: Array | None,
     k_norm: Array | None,
+    k_scale: Array | None,
+    v_scale: Array | None,
     *,
     eps: float,
     interleaved: bool,
@@ -143,9 +151,9 @@ def split_rope_and_cache(
     heads, kv_heads = range(qkv.shape[-2]), k_cache.shape[-2]
     q_fill, k_fill, v_fill = padding.fills
     groups = (
-        _Heads(qkv, heads[: -2 * kv_heads], q_fill, None, q_norm, eps),
-        _Heads(qkv, heads[-2 * kv_heads : -kv_heads], k_fill, k_cache, k_norm, eps),
-        _Heads(qkv, heads[-kv_heads:], v_fill, v_cache),
+        _Heads(qkv, heads[: -2 * kv_heads], q_fill, None, None, q_norm, eps),
+        _Heads(qkv, heads[-2 * kv_heads : -kv_heads], k_fill, k_cache, k_scale, k_norm, eps),
+        _Heads(qkv, heads[-kv_heads:], v_fill, v_cache, v_scale),
     )
     tokens = _Tokens(positions, cache, padding.counts, slots)
     return _with_caches("split_rope_and_cache", groups, tokens, interleaved, results=3)
@@ -254,11 +262,16 @@ class _Job:
         else:
             pieces = _unchanged(self.tile, self._read, 0, width)
 
+        stored = pieces
+        if self.group.scale is not None:
+            scale = self.group.scale[0]
+            stored = [x._replace(value=x.value.astype(jnp.float32) / scale) for x in pieces]
+
         def store() -> None:
             if self.result is not None:
                 _store(self.result.at[self.token, self._heads], pieces)
             if kv_cache is not None:
-                pl.when(is_in_range)(lambda: _store(kv_cache.at[slot, self._heads], pieces))
+                pl.when(is_in_range)(lambda: _store(kv_cache.at[slot, self._heads], stored))
 
         return store
 

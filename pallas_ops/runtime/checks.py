@@ -56,6 +56,16 @@ class Check:
         self._shape(name, x, shape)
         return x.astype(jnp.int32)
 
+    def scalar(self, name: str, value: Any) -> Array | None:
+        """An optional run-time number, as f32. Checkpoints store some with an axis of length 1."""
+        if value is None:
+            return None
+        x = self._array(name, value)
+        if not jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(f"{self.op}: {name} must be a real number, got {x.dtype}")
+        self.that(x.size == 1, name, "be a scalar", f"shape {x.shape}")
+        return x.reshape(()).astype(jnp.float32)
+
     def offsets(self, name: str, value: Any, batch: tuple[int, ...]) -> Array:
         """Where each of several runs starts, and then where the last ends."""
         x = self.integers(name, value)

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax._src import core, dispatch, xla_bridge
+from jax._src.pallas.mosaic_gpu import core as mosaic_core
+from jax._src.pallas.mosaic_gpu import lowering as mosaic_lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import get_default_device
@@ -65,6 +67,31 @@ def wgmma_array(registers: Any, shape: tuple[int, int]) -> Any:
     """Inside `inline_mgpu`, a float matrix in `wgmma`'s layout, from a thread's registers."""
     registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
     return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+
+def laid_out_like(array: Any, registers: Any, is_signed: bool | None) -> Any:
+    """Inside `inline_mgpu`, an array with the layout of another, from a thread's registers."""
+    registers = registers.reshape(array.registers.shape)
+    return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=is_signed)
+
+
+def hold_until_copied(barriers: Any, index: Array) -> None:
+    """Keeps a barrier's phase from ending before the `cp.async` that each thread has started.
+
+    It is a primitive because `inline_mgpu` cannot be given a barrier.
+    """
+    _hold_p.bind(barriers, index)
+
+
+_hold_p = Primitive("cp_async_mbarrier_arrive")
+_hold_p.multiple_results = True
+_hold_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
+
+
+@mosaic_lowering.register_lowering_rule(_hold_p, mgpu.LoweringSemantics.Lane)
+def _lower_hold(_: Any, barriers: Any, index: Any) -> tuple[()]:
+    nvvm.cp_async_mbarrier_arrive(barriers[index.registers.item()].get_ptr())
+    return ()
 
 
 def tiled_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:

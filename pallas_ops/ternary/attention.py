@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.attention import split_kv
 from pallas_ops.attention.kv.ternary import PIECE, TernaryLoader, padded_for_tma
 from pallas_ops.attention.pack_gqa import PackGQA
 from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.ternary import QUERY_THRESHOLD
+from pallas_ops.ternary import split_kv
 from pallas_ops.ternary.scheduler import Scheduler, WorkTile
 
 TERMS = 3

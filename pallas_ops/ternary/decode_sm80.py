@@ -17,7 +17,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.attention import split_kv
 from pallas_ops.attention.epilogue import WarpEpilogue
 from pallas_ops.attention.kv.ternary import TILE_N, TernaryLoader, unpack_word
 from pallas_ops.attention.softmax import WarpSoftmax
@@ -29,7 +28,7 @@ from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import THREADS, Register
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.ternary import BITS
-from pallas_ops.ternary import attention
+from pallas_ops.ternary import attention, split_kv
 from pallas_ops.ternary.attention import Problem, as_trits
 from pallas_ops.ternary.scheduler import Scheduler, WorkTile
 
@@ -74,7 +73,7 @@ def _run(problem: Problem, scheduler: Scheduler, inputs: Any, result_types: Any)
 
         @pl.loop(0, problem.gqa.rows)
         def _(row: Array) -> None:
-            epilogue.store(results, scheduler.result_index(work, row), row)
+            epilogue.store(results, scheduler.result_index(work, row), *epilogue.merged(row))
 
     v, chunks = inputs[2], pl.cdiv(inputs[2].shape[-1], ATOM)
     smem = TernaryLoader.k_scratch(problem.words, _STAGES), TernaryLoader.v_scratch(v, 1, _STAGES)

@@ -16,7 +16,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention import epilogue, split_kv
+from pallas_ops.attention import epilogue
 from pallas_ops.attention.kv.ternary import (
     TILE_N,
     TernaryLoader,
@@ -31,7 +31,7 @@ from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
 from pallas_ops.mosaic.tma import ATOM
-from pallas_ops.ternary import attention
+from pallas_ops.ternary import attention, split_kv
 from pallas_ops.ternary.attention import TERMS, Problem, as_terms, as_trits
 from pallas_ops.ternary.scheduler import Scheduler, WorkTile
 

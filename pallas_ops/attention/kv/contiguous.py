@@ -7,7 +7,7 @@ makes the fix-ups that a stage needs before the consumers may read it.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jax import Array, lax
@@ -17,36 +17,13 @@ from jax.typing import DTypeLike
 
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv import fixups
+from pallas_ops.attention.kv.stream import Helper, Stream
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_ops.mosaic import tma
 from pallas_ops.mosaic.pipeline import Pipeline
-from pallas_ops.mosaic.refs import Barrier, Ref
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
-
-
-class Stream(NamedTuple):
-    """A pipeline, and if its stages need a fix-up, the barriers that say when they have had it."""
-
-    pipeline: Pipeline
-    fixed: Barrier | None
-
-    def wait(self, step: Array) -> None:
-        pipeline = self.pipeline if self.fixed is None else self.pipeline._replace(full=self.fixed)
-        pipeline.consumer_wait(step)
-
-    def tile(self, step: Array) -> Ref:
-        """The step's stage, as `wgmma` reads it."""
-        return self.pipeline.smem[-1].at[self.pipeline.stage(step)]
-
-    def release(self, step: Array) -> None:
-        self.pipeline.consumer_release(step)
-
-    def fix_up(self, step: Array, change: Callable[[Ref], None]) -> None:
-        if self.fixed is not None:
-            stage = self.pipeline.consumer_wait(step)
-            change(self.tile(step))
-            plgpu.barrier_arrive(self.fixed.at[stage])
 
 
 class ContiguousLoader(NamedTuple):
@@ -58,13 +35,11 @@ class ContiguousLoader(NamedTuple):
 
     @classmethod
     def scratch(cls, config: Config, dtype: DTypeLike, rotates: bool) -> Self:
-        def stream(smem: Any, stages: int, copies: int, is_fixed: bool) -> Stream:
-            pipeline = Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers)
-            return Stream(pipeline, plgpu.Barrier(num_barriers=stages) if is_fixed else None)
-
         def in_chunks(stages: int, rows: int) -> Stream:
             smem = tma.swizzled_smem((stages, config.qk_chunks, rows, ATOM), dtype)
-            return stream(tma.with_tma_view(smem), stages, config.qk_chunks, rotates)
+            return Stream.scratch(
+                config, tma.with_tma_view(smem), stages, config.qk_chunks, rotates
+            )
 
         squares = config.tile_n // ATOM, config.v_chunks
         matrices = plgpu.SMEM(
@@ -76,10 +51,22 @@ class ContiguousLoader(NamedTuple):
         return cls(
             q=in_chunks(config.q_stages, config.tile_m),
             k=in_chunks(config.kv_stages, config.tile_n),
-            v=stream(values, config.kv_stages, math.prod(squares), is_fixed=True),
+            v=Stream.scratch(config, values, config.kv_stages, math.prod(squares), is_fixed=True),
         )
 
-    def produce(self, scheduler: TileScheduler, sources: Sequence[Ref], warp: Array) -> None:
+    @classmethod
+    def helpers(cls, rotates: bool) -> list[Helper]:
+        return [Helper(32, cls._produce), Helper(64 if rotates else 32, cls._fix_up)]
+
+    def values(self, config: Config, step: Array, consumer: Array) -> list[Ref]:
+        # One instruction may name no more registers than a thread starts with.
+        tile, width = self.v.tile(step), config.width
+        return [tile.at[:, i : min(i + 128, width)] for i in range(0, width, 128)]
+
+    def _produce(self, scheduler: TileScheduler, sources: Sequence[Ref]) -> None:
+        plgpu.warp_map(partial(self._copy, scheduler, sources[:3]))
+
+    def _copy(self, scheduler: TileScheduler, sources: Sequence[Ref], warp: Array) -> None:
         """Runs one warp of the producer. TMA pads a head to whole chunks with zeros."""
         (q, k, v), config = sources, scheduler.config
 
@@ -101,7 +88,7 @@ class ContiguousLoader(NamedTuple):
 
         def load_q() -> None:
             def visit(work: WorkTile) -> None:
-                copy_chunks(self.q.pipeline, q, work.head, work.q_step, work.row)
+                copy_chunks(self.q.pipeline, q, work.head, work.q_step, work.tile.row)
 
             self.q.pipeline.producer_tail(scheduler.each_tile(visit)[1])
 
@@ -116,18 +103,19 @@ class ContiguousLoader(NamedTuple):
         pl.when(warp == 1)(partial(load_kv, copy_chunks, self.k.pipeline, k))
         pl.when(warp == 2)(partial(load_kv, copy_squares, self.v.pipeline, v))
 
-    def fix_up(self, scheduler: TileScheduler, table: Ref | None) -> None:
-        """Rotates Q and K if there is a rope `table`, and clears V past a sequence's end."""
+    def _fix_up(self, scheduler: TileScheduler, sources: Sequence[Ref]) -> None:
+        """Rotates Q and K if there is a rope table, and clears V past a sequence's end."""
+        table = sources[3]
 
         def visit(work: WorkTile) -> None:
-            start, stop = work.keys
+            start, stop = work.tile.keys
 
             def each_step(step: Array, key: Array) -> None:
                 self.k.fix_up(step, partial(fixups.rotate, table=table, position=key - start))
                 self.v.fix_up(step, partial(fixups.clear_rows, first=stop - key))
 
             self.q.fix_up(
-                work.q_step, partial(fixups.rotate, table=table, position=work.row - start)
+                work.q_step, partial(fixups.rotate, table=table, position=work.tile.row - start)
             )
             scheduler.each_step(work, each_step)
 

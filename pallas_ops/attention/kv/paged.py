@@ -1,36 +1,29 @@
 """The loaders for a paged cache, flattened to `[slots, kv_heads * D]` with a slot for each token.
 
-`TmaLoader` brings whole pages to shared memory for `wgmma`. `RegisterLoader` reads any slots
-straight into the operands of `mma.sync`.
+`PagedLoader` gathers tokens into shared memory for `wgmma`, and `RegisterLoader` straight into the
+operands of `mma.sync`. Both go token by token, so they take pages of any size, and read no token
+that a tile does not see.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_ops.mosaic import registers, threads, tma
+from pallas_ops.attention.config import Config
+from pallas_ops.attention.kv.stream import Helper, Stream
+from pallas_ops.attention.pack_gqa import PackGQA
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile
+from pallas_ops.mosaic import gather, registers, threads, tma
 from pallas_ops.mosaic.launch import split_index
-from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import Register
+from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.tma import ATOM
-
-TILE_N = 64
-"""The keys in one stage of a `TmaLoader`."""
-
-_PIPELINE_BYTES = 64 * 1024  # For K and V together. With more in flight, memory gets slower.
-_MOST_FP8_STAGES = 3  # With a fourth and the widened copy, two blocks do not fit an SM.
-
-_RUNS_OF_8 = plgpu.Layout.TILED(
-    plgpu.Tiling(((16, ATOM), (4, ATOM), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-)
 
 
 @dataclass(frozen=True)
@@ -50,9 +43,9 @@ class PagedLayout:
     token_bytes: int
 
     @classmethod
-    def of(cls, k_cache: Array, v_cache: Array, page_table: Array) -> Self:
-        (pages, page_size), (sequences, columns) = k_cache.shape[-4:-2], page_table.shape[-2:]
-        token_bytes = sum(x.shape[-1] * x.dtype.itemsize for x in (k_cache, v_cache))
+    def of(cls, caches: Sequence[Array], page_table: Array) -> Self:
+        (pages, page_size), (sequences, columns) = caches[0].shape[-4:-2], page_table.shape[-2:]
+        token_bytes = sum(x.shape[-1] * x.dtype.itemsize for x in caches)
         return cls(pages, page_size, sequences, columns * page_size, token_bytes)
 
 
@@ -64,59 +57,110 @@ class PageTable:
     row: Ref
     sequence: Array
 
-    def slot(self, key: Array | Register) -> Array | Register:
-        """The row of the caches that holds a key, or that holds each thread's key."""
+    def slot(self, key: Register) -> Register:
+        """The row of the caches that holds each thread's key."""
         layout = self.layout
         column, offset = split_index(jnp.minimum(key, layout.capacity - 1), layout.page_size)
-        page = threads.read(self.row, [column]) if key.ndim else self.row[column]
+        page = jnp.clip(threads.read(self.row, [column]), 0, layout.pages - 1)
         pool = lax.div(self.sequence, layout.sequences_per_pool) * layout.pages
-        return (pool + jnp.clip(page, 0, layout.pages - 1)) * layout.page_size + offset
+        return (pool + page) * layout.page_size + offset
 
 
-class TmaLoader(NamedTuple):
-    """The pipeline of one cache. A tile in FP8 is `widened` before it is multiplied."""
+class Sources(NamedTuple):
+    """What a loader reads: q as `[rows, D]`, the caches, and `[sequences, pages]` of page ids."""
 
-    pipeline: Pipeline
-    widened: Ref | None
+    q: Ref
+    caches: Sequence[Ref]
+    page_table: Ref
+
+
+class PagedLoader(NamedTuple):
+    """The pipelines of Q and of each cache, all with stages of `[chunks, rows, ATOM]`.
+
+    A producer warpgroup fills them by `cp.async`. For a cache in FP8, a second warpgroup then
+    widens each stage in place.
+    """
+
+    q: Stream
+    caches: Sequence[Stream]
 
     @classmethod
-    def scratch(
-        cls, layout: PagedLayout, caches: Sequence[Array], kv_heads: int, dtype: DTypeLike
-    ) -> list[Self]:
-        most = _MOST_FP8_STAGES if any(x.dtype != dtype for x in caches) else 4
-        stages = min(max(_PIPELINE_BYTES // (TILE_N * layout.token_bytes), 2), most)
+    def scratch(cls, config: Config, sources: Sources) -> Self:
+        def stream(source: Array, stages: int, chunks: int, rows: int) -> Stream:
+            smem = tma.swizzled_smem((stages, chunks, rows, ATOM), sources.q.dtype)
+            return Stream.scratch(config, [smem], stages, 1, source.dtype != sources.q.dtype)
 
-        def loader(cache: Array) -> Any:
-            tile = TILE_N, cache.shape[1] // kv_heads
-            smem = tma.swizzled_smem((stages, *tile), cache.dtype)
-            pipeline = Pipeline.scratch(smem, stages, arrivals=pl.cdiv(TILE_N, layout.page_size))
-            return cls(pipeline, None if cache.dtype == dtype else tma.swizzled_smem(tile, dtype))
+        widths = zip(sources.caches, (config.qk_chunks, config.v_chunks), strict=False)
+        caches = [stream(x, config.kv_stages, chunks, config.tile_n) for x, chunks in widths]
+        return cls(stream(sources.q, config.q_stages, config.qk_chunks, config.tile_m), caches)
 
-        return list(map(loader, caches))
+    @classmethod
+    def helpers(cls, gqa: PackGQA, layout: PagedLayout, sources: Sources) -> list[Helper]:
+        widens = any(x.dtype != sources.q.dtype for x in sources.caches)
+        producer = Helper(56, partial(cls._produce, gqa=gqa, layout=layout))
+        return [producer, Helper(40, cls._widen)] if widens else [producer]
 
-    @staticmethod
-    def page_slots(table: PageTable, first: Array, stop: Array, slots: int) -> list[Array]:
-        """Finds each page's first slot. From `stop` on that is `slots`, which reads zeros."""
-        keys = (first + i for i in range(0, TILE_N, table.layout.page_size))
-        return [lax.select(key < stop, table.slot(key), jnp.int32(slots)) for key in keys]
+    @property
+    def k(self) -> Stream:
+        return self.caches[0]
 
-    def load(self, cache: Ref, slots: Sequence[Array], kv_head: Array, step: Array) -> None:
-        smem, size = self.pipeline.smem, TILE_N // len(slots)
-        stage, barrier = self.pipeline.producer_acquire(step)
-        for i, slot in enumerate(slots):
-            page = cache.at[pl.ds(slot, size), pl.ds(kv_head * smem.shape[2], smem.shape[2])]
-            plgpu.copy_gmem_to_smem(page, smem.at[stage, pl.ds(i * size, size)], barrier)
+    @property
+    def v(self) -> Stream:
+        return self.caches[1]
 
-    def wait(self, step: Array) -> Ref:
-        """The step's tile in the dtype of the queries, once it has arrived."""
-        tile = self.pipeline.smem.at[self.pipeline.consumer_wait(step)]
-        if self.widened is None:
-            return tile
-        for columns in (pl.ds(i, ATOM) for i in range(0, tile.shape[1], ATOM)):
-            codes = plgpu.load(tile.at[:, columns], layout=_RUNS_OF_8, optimized=False)
-            self.widened[:, columns] = codes.astype(jnp.float32).astype(self.widened.dtype)
-        plgpu.commit_smem()
-        return self.widened
+    def values(self, config: Config, step: Array, consumer: Array) -> list[Ref]:
+        chunks = config.width // ATOM
+        first = consumer * chunks if config.splits_columns else 0
+        return [self.v.tile(step).at[first + i] for i in range(chunks)]
+
+    def _produce(
+        self, scheduler: TileScheduler, sources: Sources, *, gqa: PackGQA, layout: PagedLayout
+    ) -> None:
+        tile_m, tile_n = scheduler.config.tile_m, scheduler.config.tile_n
+
+        def load(stream: Stream, step: Array, ref: Ref, rows: Any, head: Any, dim: int) -> None:
+            stream.pipeline.producer_acquire(step)
+            gather.start_head_gather(ref, rows, head * dim, dim, stream.tile(step))
+            stream.pipeline.producer_commit_gathers(step)
+
+        def visit(work: WorkTile) -> None:
+            tile = work.tile
+            table = PageTable(layout, sources.page_table.at[tile.sequence], tile.sequence)
+
+            def look_up(step: Array | int) -> Register:
+                """Each of the eight threads of a token finds its slot in one of the passes."""
+                in_tile = (thread_index() & 7) * gather.PASS + (thread_index() >> 3)
+                key = work.first_key + step * tile_n + in_tile
+                return jnp.where(key < tile.key_stop, table.slot(key), -1)
+
+            def step(i: Array, own: Register) -> Register:
+                later = look_up(i + 1)  # Now, since the table may be far away.
+                lanes = (threads.lane_index() & 24 | j for j in range(tile_n // gather.PASS))
+                slots = [threads.shuffle(own, lane) for lane in lanes]
+                for stream, cache in zip(self.caches, sources.caches, strict=True):
+                    dim = cache.shape[1] // gqa.kv_heads
+                    load(stream, work.kv_step + i, cache, slots, work.head, dim)
+                return later
+
+            first, packed = look_up(0), (tile.row + i for i in gather.token_index(tile_m))
+            rows = [
+                jnp.where(i < tile.row_stop, gqa.flat_index(0, work.head, i), -1) for i in packed
+            ]
+            load(self.q, work.q_step, sources.q, rows, 0, sources.q.shape[1])
+            lax.fori_loop(0, work.steps, step, first)
+
+        kv_steps, q_steps = scheduler.each_tile(visit)
+        gather.finish_gathers(0)  # A thread must outlive its copies.
+        self.q.pipeline.producer_tail(q_steps)
+        for stream in self.caches:
+            stream.pipeline.producer_tail(kv_steps)
+
+    def _widen(self, scheduler: TileScheduler, sources: Sources) -> None:
+        def each_step(step: Array, key: Array) -> None:
+            for stream, cache in zip(self.caches, sources.caches, strict=True):
+                stream.fix_up(step, partial(gather.widen, stored=cache.dtype))
+
+        scheduler.each_tile(lambda work: scheduler.each_step(work, each_step))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.attention.api import kv_head_axis
+from pallas_ops.attention.arguments import kv_head_axis
 from pallas_ops.references import ternary as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY

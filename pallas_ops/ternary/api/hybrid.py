@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_ops.attention.api import paged_attention, varlen_attention
+from pallas_ops.attention.api import varlen_attention
+from pallas_ops.attention.paged_api import paged_attention
 from pallas_ops.runtime import Check, Implementation, exportable
 from pallas_ops.ternary.api.array import TernaryArray
 from pallas_ops.ternary.api.attention import (

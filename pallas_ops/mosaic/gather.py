@@ -4,30 +4,44 @@ TMA takes rectangles only, so threads do this, eight to each 128 bytes of a toke
 `rows` has a register for each pass, with the row of the thread's token, or -1 for none.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
+from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
-from pallas_ops.gemm.config import PASS
-from pallas_ops.mosaic import threads, tma
+from pallas_ops.mosaic import registers, threads, tma
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import LAYOUT, Register, thread_index, value_of
+from pallas_ops.mosaic.registers import (
+    LAYOUT,
+    THREADS,
+    Register,
+    as_register,
+    thread_index,
+    value_of,
+)
 from pallas_ops.mosaic.sm90 import MATRIX
 from pallas_ops.mosaic.threads import run_ptx, shared_address
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import compat, gpu
 
+PASS = 16
+"""The tokens that a warpgroup moves at once."""
+
 PIECE = 8
 """A thread moves this many 16-bit values at once, so a row must have a multiple of them."""
 
 _PASS_BYTES = 2 * PASS * ATOM
+_WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 
 
 def token_index(count: int) -> list[Register]:
@@ -58,6 +72,93 @@ def start_gather(ref: Ref, rows: Sequence[Register], column: Array, target: Ref)
     own = _own_column(column)
     size = jnp.where(own < ref.shape[1], threads.each(2 * PIECE), 0)
     gather(ref, target, list(rows), jnp.minimum(own, ref.shape[1] - PIECE), _own_offset(), size)
+
+
+def start_head_gather(
+    ref: Ref, rows: Sequence[Register], first: Array, width: int, target: Ref
+) -> None:
+    """Starts copying the `width` columns from `first` on to `target`, `[chunks, tokens, ATOM]`.
+
+    The rest of `target` gets zeros, as does a token that has no row. `width` must make a multiple
+    of 4 bytes, and divide `first`. FP8 lands in the first half of each piece, for `widen`.
+    """
+    chunks, tokens, _ = target.shape
+    if gpu.is_simulated.value:
+        row, column = _by_token(rows)[:, None], jnp.arange(chunks * ATOM)[None]
+        values = ref[...][row, first + column].astype(target.dtype)
+        values = jnp.where((row >= 0) & (column < width), values, 0)
+        target[...] = values.reshape(tokens, chunks, ATOM).swapaxes(0, 1)
+        return
+
+    run, itemsize = math.gcd(width, PIECE), ref.dtype.itemsize
+    size = run * itemsize
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+
+    def ptx(pass_: int) -> str:
+        """`$0` is the row, `$1` the thread's first column in the head, and `$2` the target."""
+        lines = ["{ .reg .pred none, skips; setp.lt.s32 none, $0, 0;"]
+        for chunk, part in np.ndindex(chunks, PIECE // run):
+            column = chunk * ATOM + part * run
+            place = 2 * chunk * tokens * ATOM + pass_ * _PASS_BYTES + part * size
+            skips = "none" if (chunk + 1) * ATOM <= width else "skips"
+            if skips == "skips":
+                lines.append(f"setp.ge.or.s32 skips, $1, {width - column}, none;")
+            lines.append(f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips};")
+        return " ".join([*lines, "}"])
+
+    tiles = plgpu.RefType(tma.swizzled(ATOM, target.dtype))
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), tiles, [[LAYOUT] * 2] * len(rows), *[LAYOUT] * 3)
+    )
+    def gather(_: Any, source: Any, target: Ref, rows: Any, column: Any, *others: Any) -> None:
+        in_head, offset = map(value_of, others)
+        place = shared_address(target, offset)
+        for i, (row, clamped) in enumerate(rows):
+            pointer = threads.address(source, [clamped, column])
+            run_ptx(ptx(i), "r,r,r,l", value_of(row), in_head, place, pointer)
+
+    pairs = [[row, jnp.maximum(row, 0)] for row in rows]
+    gather(ref, target, pairs, _own_column(first), _own_column(0), _own_offset())
+
+
+def widen(target: Ref, stored: DTypeLike) -> None:
+    """Converts in place the FP8 that `start_head_gather` brought. A thread has its own pieces."""
+    if gpu.is_simulated.value:
+        return plgpu.commit_smem()
+    tiles = plgpu.RefType(tma.swizzled(ATOM, target.dtype))
+    passes = range(0, math.prod(target.shape[:2]) // PASS * _PASS_BYTES, _PASS_BYTES)
+
+    for batch in itertools.batched(passes, 4):
+
+        @plgpu.inline_mgpu(arg_types=(tiles, LAYOUT), return_type=[[_WORD] * 2] * len(batch))
+        def load(_: Any, target: Ref, offset: Any, batch: Any = batch) -> list[Any]:
+            place, i32 = shared_address(target, value_of(offset)), ir.IntegerType.get_signless(32)
+            loads = (
+                llvm.inline_asm(
+                    llvm.StructType.get_literal([i32] * 2),
+                    [place],
+                    f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {at}];",
+                    "=r,=r,r,~{memory}",
+                    has_side_effects=True,
+                )
+                for at in batch
+            )
+            return [[as_register(llvm.extractvalue(i32, x, [i])) for i in (0, 1)] for x in loads]
+
+        @plgpu.inline_mgpu(arg_types=(tiles, LAYOUT, [[LAYOUT] * 4] * len(batch)))
+        def store(_: Any, target: Ref, offset: Any, pieces: Any, batch: Any = batch) -> None:
+            place = shared_address(target, value_of(offset))
+            for at, pairs in zip(batch, pieces, strict=True):
+                ptx = f"st.shared.v4.b32 [$0 + {at}], {{$1, $2, $3, $4}};"
+                run_ptx(ptx, "r,r,r,r,r", place, *map(value_of, pairs))
+
+        pieces = [
+            [registers.convert(x >> i, stored, target.dtype) for x in words for i in (0, 16)]
+            for words in load(target, _own_offset())
+        ]
+        store(target, _own_offset(), pieces)
+    plgpu.commit_smem()
 
 
 def finish_gathers(pending: int) -> None:
@@ -123,7 +224,7 @@ def _by_token(rows: Sequence[Register]) -> Array:
     return lax.concatenate(rows, 0)[:: ATOM // PIECE]
 
 
-def _own_column(first: Array) -> Register:
+def _own_column(first: Array | int) -> Register:
     return first + (thread_index() & 7) * PIECE
 
 

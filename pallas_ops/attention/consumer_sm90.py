@@ -1,0 +1,141 @@
+"""A consumer warpgroup of the Hopper kernel, which runs the mainloop on a loader's streams."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.attention.config import Config
+from pallas_ops.attention.kv.stream import Loader
+from pallas_ops.attention.mainloop_sm90 import Step, mainloop, serial_mainloop
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile
+from pallas_ops.attention.softmax import WarpgroupSoftmax
+from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic import indexed, sm90
+from pallas_ops.mosaic.launch import ceil_div
+from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
+
+type Store = Callable[[Array, WorkTile, WarpgroupSoftmax, Array], None]
+"""An epilogue: `store(consumer, work, softmax, acc)`, for the 64 rows from `work.tile.row` on."""
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """Consumer warpgroup `index`, which takes its own part of each of the block's tiles."""
+
+    index: Array
+    scheduler: TileScheduler
+    variant: Variant
+    loader: Loader
+    store: Store
+
+    @property
+    def config(self) -> Config:
+        return self.scheduler.config
+
+    @property
+    def top(self) -> Array | int:
+        """The first of its rows within a tile."""
+        return 0 if self.config.tile_m == MMA_M else self.index * MMA_M
+
+    def run(self) -> None:
+        self.scheduler.each_tile(self._attend, even_if_empty=True)
+        plgpu.wait_smem_to_gmem(0)
+
+    def _attend(self, work: WorkTile) -> None:
+        """Runs the mainloop over only those of the tile's steps that its own queries see."""
+        tile, tile_n = work.tile._replace(row=work.tile.row + self.top), self.config.tile_n
+        seen = tile.keys_seen(self.scheduler.mask, self.scheduler.group, MMA_M)
+        has_keys = seen.start < seen.stop
+        start = lax.select(has_keys, lax.div(seen.start - work.first_key, tile_n), 0)
+        stop = lax.select(has_keys, ceil_div(seen.stop - work.first_key, tile_n), 0)
+        first_key, kv_step = work.first_key + start * tile_n, work.kv_step + start
+        own, width = (
+            work._replace(tile=tile, first_key=first_key, kv_step=kv_step),
+            self.config.width,
+        )
+
+        def attend() -> None:
+            operands = _Operands(self, own)
+            loop = mainloop if self.config.overlaps else serial_mainloop
+            results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
+            self._finish(own, *results)
+
+        def idle() -> None:
+            pl.when(work.steps > 0)(lambda: self.loader.q.release(work.q_step))
+
+            @pl.when(tile.row < tile.row_stop)
+            def _() -> None:
+                self._finish(own, WarpgroupSoftmax.empty(), sm90.filled((MMA_M, width), 0))
+
+        self._skip(work, 0, start)
+        pl.when(work.steps > 0)(lambda: self.loader.q.wait(work.q_step))
+        lax.cond(has_keys, attend, idle)
+        self._skip(work, stop, work.steps)
+
+    def _skip(self, work: WorkTile, start: Array | int, stop: Array) -> None:
+        @pl.loop(work.kv_step + start, work.kv_step + stop)
+        def _(step: Array) -> None:
+            for stream in self.loader.k, self.loader.v:
+                stream.wait(step)
+                stream.release(step)
+
+    def _finish(self, work: WorkTile, softmax: WarpgroupSoftmax, acc: Array) -> None:
+        sink, group = None, self.scheduler.group
+        if self.variant.sinks is not None:
+            heads = work.head * group + lax.rem(work.tile.row + sm90.row_index(), group)
+            sink = work.tile.sink(indexed.load_values(self.variant.sinks, heads))
+        self.store(self.index, work, *softmax.finish(acc, self.variant, sink))
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """The Q, K and V tiles that one consumer warpgroup reads for a work tile."""
+
+    consumer: Consumer
+    work: WorkTile
+
+    @property
+    def loader(self) -> Loader:
+        return self.consumer.loader
+
+    def wait_for_k(self, step: Step) -> None:
+        self.loader.k.wait(self.work.kv_step + step)
+
+    def start_qk(self, step: Step, scores: Accumulator) -> None:
+        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(self.work.kv_step + step)
+        for i in range(k.shape[0]):
+            scores.mma(q.at[i, pl.ds(self.consumer.top, MMA_M)], k.at[i].transpose((1, 0)))
+
+    def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
+        products = scores.read(pending)
+        self.loader.k.release(self.work.kv_step + step)
+        return products
+
+    def mask(self, step: Step, scores: Array) -> Array:
+        scheduler, tile = self.consumer.scheduler, self.work.tile
+        key = self.work.first_key + step * scheduler.config.tile_n
+
+        def position(row: Array) -> Array:
+            return tile.position(tile.row + row, scheduler.group) - key
+
+        return scheduler.mask.apply_to_tile(scores, position, stop=tile.key_stop - key)
+
+    def as_operand(self, probs: Array) -> Array:
+        return probs.astype(self.loader.v.pipeline.smem[0].dtype)
+
+    def start_pv(self, step: Step, probs: Array, acc: Accumulator) -> int:
+        step, column = self.work.kv_step + step, 0
+        self.loader.v.wait(step)
+        parts = self.loader.values(self.consumer.config, step, self.consumer.index)
+        for part in parts:
+            acc.mma(probs, part, slice(column, column := column + part.shape[1]))
+        return len(parts)
+
+    def release_v(self, step: Step) -> None:
+        self.loader.v.release(self.work.kv_step + step)
+
+    def release_q(self) -> None:
+        self.loader.q.release(self.work.q_step)

@@ -1,0 +1,103 @@
+"""What the kernels for contiguous q, k and v share: a call's description, and its schedule."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_ops.attention import query_tiles
+from pallas_ops.attention.mask import Mask
+from pallas_ops.attention.query_tiles import QueryTile
+from pallas_ops.attention.variant import Variant
+from pallas_ops.references.attention import Window
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call, with all its buckets taken as one: q, k and v are `[tokens, heads, D]`.
+
+    Attributes:
+      most_keys: The keys in one bucket.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    sequences: QueryTile
+    most_keys: int
+    rope_cache: Array | None
+    mask: Mask
+    variant: Variant
+    out_dtype: DTypeLike
+    return_lse: bool
+
+    def query_tiles(self, tile_m: int) -> Array:
+        return query_tiles.query_tiles(self.sequences, len(self.q), tile_m)
+
+    def result_types(self) -> list[jax.ShapeDtypeStruct]:
+        """The output, and the log-sum-exp with one axis."""
+        tokens, heads, _ = self.q.shape
+        out = jax.ShapeDtypeStruct((tokens, heads, self.v.shape[-1]), self.out_dtype)
+        return [out, jax.ShapeDtypeStruct((tokens * heads,), jnp.float32)]
+
+
+type Attend = Callable[[Problem], list[Array]]
+
+
+def refuses_shapes(q: Array, k: Array, v: Array, *others: Any) -> str | None:
+    if max(q.shape[-1], v.shape[-1]) > 256:
+        return "the kernel takes head sizes up to 256"
+    return "there are no keys" if k.size == 0 else None
+
+
+def varlen_attention(
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens: Array,
+    rope_cache: Array | None,
+    cu_seqlens_k: Array | None,
+    sinks: Array | None,
+    *,
+    window: Window,
+    scale: float,
+    softcap: float | None,
+    **options: Any,
+) -> list[Array]:
+    offsets = cu_seqlens.reshape(math.prod(q.shape[:-3]), -1)
+    key_offsets = offsets if cu_seqlens_k is None else cu_seqlens_k.reshape(offsets.shape)
+    sequences = query_tiles.packed_sequences(offsets, q.shape[-3], key_offsets, k.shape[-3])
+    variant = Variant(scale, softcap, sinks).as_input()
+    return _run(attend, q, k, v, sequences, rope_cache, Mask(*window), variant, **options)
+
+
+def dot_product_attention(
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    q_lengths: Array,
+    kv_lengths: Array,
+    *refused: None,
+    window: Window,
+    scale: float,
+    return_lse: bool,
+) -> list[Array]:
+    lengths = q_lengths.ravel(), q.shape[-3], kv_lengths.ravel(), k.shape[-3]
+    sequences, options = query_tiles.padded_sequences(*lengths), (q.dtype, return_lse)
+    return _run(attend, q, k, v, sequences, None, Mask(*window), Variant(scale), *options)
+
+
+def _run(
+    attend: Attend, q: Array, k: Array, v: Array, sequences: QueryTile, *rest: Any, **options: Any
+) -> list[Array]:
+    flat_q, flat_k, flat_v = (x.reshape(-1, *x.shape[-2:]) for x in (q, k, v))
+    problem = Problem(flat_q, flat_k, flat_v, sequences, k.shape[-3], *rest, **options)
+    results = attend(problem)[: 1 + problem.return_lse]
+    return [x.reshape(*q.shape[:-1], *x.shape[2:]) for x in results]

@@ -17,17 +17,24 @@ from .attention import attend_to, boundaries, merge_attention, no_keys, sequence
 _QUERIES, _TILES, _KEYS = 64, 8, 256  # In a tile, in a group of tiles, and in a step.
 
 
-class _Tiles(NamedTuple):
-    """Tiles of queries, each from one sequence.
+class Visible(NamedTuple):
+    """The keys that each query sees: those from `start` up to `stop`.
 
-    Attributes:
-      start, stop: `[tiles, queries]`, the keys that each query sees.
+    In a tree, it sees key `first_node + m` only if `nodes[..., m]`.
     """
+
+    start: Array
+    stop: Array
+    first_node: Array | None = None
+    nodes: Array | None = None
+
+
+class _Tiles(NamedTuple):
+    """Tiles of queries, each from one sequence."""
 
     q: Array
     sequence: Array
-    start: Array
-    stop: Array
+    visible: Visible
 
 
 class _Cache(NamedTuple):
@@ -58,6 +65,7 @@ def paged_attention(
     sinks: Array | None = None,
     k_scale: Array | None = None,
     v_scale: Array | None = None,
+    tree_mask: Array | None = None,
     *,
     scale: float,
     window: int | None,
@@ -68,7 +76,7 @@ def paged_attention(
     k, v = (lax.collapse(x, 0, x.ndim - 2) for x in (k_cache, v_cache))
     cache = _Cache(k, v, k_scale, v_scale, _first_slots(page_table, pages, page_size))
     options = _Options(page_size, v.shape[-1], window, scale, softcap)
-    return _attend(q, cache, lengths, cu_seqlens, sinks, options)[: 1 + return_lse]
+    return _attend(q, cache, lengths, cu_seqlens, sinks, tree_mask, options)[: 1 + return_lse]
 
 
 def mla_attention(
@@ -86,7 +94,27 @@ def mla_attention(
     rows = lax.collapse(cache, 0, cache.ndim - 1)[:, None]
     latent = _Cache(rows, None, None, None, _first_slots(page_table, pages, page_size))
     options = _Options(page_size, rank, None, scale, None)
-    return _attend(q, latent, lengths, cu_seqlens, None, options)[: 1 + return_lse]
+    return _attend(q, latent, lengths, cu_seqlens, None, None, options)[: 1 + return_lse]
+
+
+def visible_keys(
+    length: Array, count: Array, query: Array, token: Array, window: Any, tree_mask: Array | None
+) -> Visible:
+    """What `query` of a sequence's last `count` tokens sees. It is row `token` of `tree_mask`."""
+    first_node = length - count
+    start, stop = (first_node + query - window).clip(0), (first_node + query + 1).clip(0)
+    if tree_mask is None:
+        return Visible(start, stop)
+    rows, most = lax.collapse(tree_mask, 0, tree_mask.ndim - 1), tree_mask.shape[-1]
+    node = jnp.arange(most, dtype=jnp.int32).reshape(*[1] * query.ndim, most)
+    exists, is_tree = node < count[..., None], count <= most
+    nodes = rows.take(token, 0, mode="clip") & exists
+    depth = nodes.sum(-1, dtype=jnp.int32) - 1
+    of_nodes = rows.take((token - query)[..., None] + node, 0, mode="clip") & exists[..., None, :]
+    nodes &= of_nodes.sum(-1, dtype=jnp.int32) - 1 >= (depth - window)[..., None]
+    tree_start = (first_node + jnp.minimum(depth - window, 0)).clip(0)
+    start, stop = jnp.where(is_tree, tree_start, start), jnp.where(is_tree, length, stop)
+    return Visible(start, stop, jnp.where(is_tree, first_node, stop), nodes)
 
 
 def _first_slots(page_table: Array, pages: int, page_size: int) -> Array:
@@ -103,6 +131,7 @@ def _attend(
     lengths: Array,
     cu_seqlens: Array | None,
     sinks: Array | None,
+    tree_mask: Array | None,
     options: _Options,
 ) -> tuple[Array, Array]:
     if q.size == 0 or lengths.size == 0:
@@ -120,11 +149,12 @@ def _attend(
     enough = enough if cu_seqlens is None else flat.shape[0] // size + lengths.size
     sequence, query = _cut_into_tiles(count, size, enough)
     own_count, capacity = count[sequence, None], cache.first_slots.shape[1] * options.page_size
-    position = lengths.ravel().clip(0, capacity)[sequence, None] - own_count + query
-    stop = jnp.where(query < own_count, jnp.maximum(position + 1, 0), 0)
-    start = jnp.maximum(position - (capacity if options.window is None else options.window), 0)
+    length = lengths.ravel().clip(0, capacity)[sequence, None]
     token = jnp.where(query < own_count, first[sequence, None] + query, flat.shape[0])
-    tiles = _Tiles(flat.at[token].get(mode="fill", fill_value=0), sequence, start, stop)
+    window = capacity + most if options.window is None else options.window
+    visible = visible_keys(length, own_count, query, token, window, tree_mask)
+    visible = visible._replace(stop=jnp.where(query < own_count, visible.stop, 0))
+    tiles = _Tiles(flat.at[token].get(mode="fill", fill_value=0), sequence, visible)
 
     def by_token(empty: Array, tiled: Array) -> Array:
         return empty.at[token].set(tiled, mode="drop")
@@ -164,8 +194,9 @@ def _in_groups(options: _Options, tiles: _Tiles, cache: _Cache) -> tuple[Array, 
 
 def _keys_seen(tiles: _Tiles) -> tuple[Array, Array]:
     """The first key that each tile sees, and the steps that it takes from there."""
-    first = tiles.start[:, 0]
-    return first, -((first - tiles.stop.max(1)) // _KEYS)
+    start, stop, *_ = tiles.visible
+    first = jnp.where(start < stop, start, stop.max(1, keepdims=True)).min(1)
+    return first, -((first - stop.max(1)) // _KEYS)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -200,7 +231,11 @@ def _step(options: _Options, tiles: _Tiles, cache: _Cache, i: Array, merged: Any
 
     def attend(tile: _Tiles, first: Array) -> tuple[Array, Array]:
         key = first + jnp.arange(_KEYS, dtype=jnp.int32)
-        is_seen = (key[None] >= tile.start[:, None]) & (key[None] < tile.stop[:, None])
+        start, stop, first_node, nodes = tile.visible
+        is_seen = (key[None] >= start[:, None]) & (key[None] < stop[:, None])
+        if first_node is not None and nodes is not None:
+            node = key[None] - first_node[:, None]
+            is_seen &= (node < 0) | jnp.take_along_axis(nodes, node.clip(0), 1, mode="clip")
         page, offset = jnp.divmod(key, options.page_size)
         slots = cache.first_slots.at[tile.sequence, page].get(mode="clip") + offset
 

@@ -28,7 +28,9 @@ _SHARED = {
     "down",
 }
 _SHARED |= {"codes", "weight_scales", "zeros", "order", "table", "rope_cache"}
-_SHARED |= {"norm", "q_norm", "k_norm"}
+_SHARED |= {"norm", "q_norm", "k_norm", "sinks", "k_scale", "v_scale"}
+
+GOLDEN = Path(__file__).parent / "golden"
 
 TARGETS = {
     "triton": 'call_target="triton',
@@ -65,6 +67,8 @@ def sweep(where=lambda case: True):
 
 def shared(case):
     """The arguments that every row shares."""
+    if case.op in (po.mla_attention, po.dot_product_attention):
+        return _SHARED - {"cache", "key"}
     return _SHARED | {"weights"} if case.op is po.grouped_matmul else _SHARED
 
 
@@ -113,7 +117,7 @@ def random(*shape, dtype=np.float32, seed=0):
 def golden(file, case=None):
     """The arrays of a case, with raw bits read as their dtype and its suffix dropped."""
     arrays = {}
-    for key, x in np.load(Path(__file__).parent / "golden" / f"{file}.npz").items():
+    for key, x in np.load(GOLDEN / f"{file}.npz").items():
         group, _, name = key.rpartition(".")
         if group == (case or ""):
             stem, _, suffix = name.rpartition("_")

@@ -98,6 +98,11 @@ def sinks(heads: int) -> Random:
     return normal(heads, dtype=F32, mean=2, std=2)
 
 
+def trees(*rows: int, nodes: int) -> Random:
+    """A `tree_mask` of any bits, which a kernel must apply as it would a real tree's."""
+    return Random((*rows, nodes), bool, lambda rng, size: rng.random(size) < 0.5)
+
+
 def cache_scales() -> dict[str, Random]:
     return {
         "k_scale": normal(dtype=F32, mean=0.6, std=0.1),
@@ -205,6 +210,16 @@ CASES = (
         128,
         stored=E4M3,
         **cache_scales(),
+    ),
+    _case(
+        paged_attention,
+        "2/1 x 64, tree of 4",
+        lambda n: paged(n, (2, 1), 64, queries=4, tree_mask=trees(n, 4, nodes=4)),
+    ),
+    _case(
+        paged_attention,
+        "ragged 4/2 x 64, trees, window",
+        lambda n: ragged(n, (4, 2), 64, window=20, tree_mask=trees(n, nodes=40)),
     ),
     _case(mla_attention, "16 heads", latent, 16, pages=10),
     _case(

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.stream import Loader
 from pallas_ops.attention.mainloop_sm90 import Step, mainloop, serial_mainloop
+from pallas_ops.attention.query_tiles import token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
@@ -118,10 +119,14 @@ class _Operands:
         scheduler, tile = self.consumer.scheduler, self.work.tile
         key = self.work.first_key + step * scheduler.config.tile_n
 
-        def position(row: Array) -> Array:
-            return tile.position(tile.row + row, scheduler.group) - key
+        def token(row: Array) -> Array:
+            return token_of(tile.row + row, scheduler.group)
 
-        return scheduler.mask.apply_to_tile(scores, position, stop=tile.key_stop - key)
+        def position(row: Array) -> Array:
+            return token(row) + tile.shift - key
+
+        stop = tile.key_stop - key
+        return scheduler.mask.apply_to_tile(scores, position, stop=stop, token=token, first_key=key)
 
     def as_operand(self, probs: Array) -> Array:
         return probs.astype(self.loader.v.pipeline.smem[0].dtype)

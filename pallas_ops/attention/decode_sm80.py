@@ -20,8 +20,9 @@ from jax.typing import DTypeLike
 from pallas_ops.attention import paged
 from pallas_ops.attention.epilogue import WarpEpilogue
 from pallas_ops.attention.kv.paged import PageTable, RegisterLoader
+from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.paged import Problem
-from pallas_ops.attention.query_tiles import QueryTile
+from pallas_ops.attention.query_tiles import QueryTile, token_of
 from pallas_ops.attention.seqlen import KeyRange
 from pallas_ops.attention.softmax import WarpSoftmax
 from pallas_ops.attention.variant import Variant
@@ -41,9 +42,16 @@ type _Acc = list[Sequence[Register]]
 
 
 def refuses(
-    q: Array, k: Array, v: Array, table: Array, lengths: Array, cu_seqlens: Any, *_: Any, **__: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    table: Array,
+    lengths: Array,
+    cu_seqlens: Any,
+    *rest: Any,
+    **_: Any,
 ) -> str | None:
-    if refusal := paged.refuses_arrays(q, [k, v], table):
+    if refusal := paged.refuses_arrays(q, [k, v], table, rest[-1]):
         return refusal
     if cu_seqlens is not None or q.shape[-3] * q.shape[-2] // k.shape[-2] > sm80.MMA_ROWS:
         return (
@@ -92,7 +100,7 @@ def attend(problem: Problem) -> list[Array]:
     def kernel(
         block: Array, inputs: Any, results: Any, epilogue: WarpEpilogue, are_done: Barrier
     ) -> None:
-        (tiles, variant, (q, caches, page_table)), warpgroup = inputs, warpgroup_index()
+        (tiles, mask, variant, (q, caches, page_table)), warpgroup = inputs, warpgroup_index()
         number, kv_head = split_index(block, gqa.kv_heads)
         tile, variant = QueryTile.read(tiles, number), variant.loaded()
 
@@ -115,7 +123,7 @@ def attend(problem: Problem) -> list[Array]:
                 for cache, lanes in zip(caches, (4, 8), strict=True)
             )
             table = PageTable(problem.layout, page_table.at[tile.sequence], tile.sequence)
-            warp = _Warp(problem, config, variant, k, v, table, tile)
+            warp = _Warp(problem, config, mask, variant, k, v, table, tile)
             warp.hand_over(*warp.mainloop(q, warpgroup), epilogue, warpgroup)
             plgpu.barrier_arrive(are_done)
             plgpu.barrier_wait(are_done)
@@ -125,7 +133,7 @@ def attend(problem: Problem) -> list[Array]:
         "paged_attention",
         kernel,
         blocks=len(tiles) * gqa.kv_heads,
-        inputs=(tiles, problem.variant, problem.sources),
+        inputs=(tiles, problem.mask, problem.variant, problem.sources),
         result_types=(problem.result_types(width), split.partial_types(slots, width)),
         shared=[
             WarpEpilogue.scratch(config.warpgroups, gqa.rows, width),
@@ -143,6 +151,7 @@ class _Warp:
 
     problem: Problem
     config: Config
+    mask: Mask
     variant: Variant
     k: RegisterLoader
     v: RegisterLoader
@@ -214,8 +223,9 @@ class _Warp:
         return list(map(jnp.add, upper[:2], lower[2:]))
 
     def _mask(self, keys: Sequence[Register], scores: Sequence[Register]) -> list[Register]:
-        position = self.tile.position(self._row, self.problem.gqa.group)
-        return list(map(partial(self.problem.mask.apply_to_key, position=position), scores, keys))
+        token = token_of(self._row, self.problem.gqa.group)
+        mask = partial(self.mask.apply_to_key, position=token + self.tile.shift, token=token)
+        return list(map(mask, scores, keys))
 
     @property
     def _row(self) -> Register:

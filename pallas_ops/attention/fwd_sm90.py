@@ -45,8 +45,8 @@ def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> 
     return packed.refuses_shapes(q, k, v) or sm90.refuses_f32(q)
 
 
-def refuses_paged(q: Array, k: Array, v: Array, table: Array, *_: Any, **__: Any) -> str | None:
-    return packed.refuses_shapes(q, k, v) or paged.refuses_arrays(q, [k, v], table)
+def refuses_paged(q: Array, k: Array, v: Array, table: Array, *rest: Any, **_: Any) -> str | None:
+    return packed.refuses_shapes(q, k, v) or paged.refuses_arrays(q, [k, v], table, rest[-1])
 
 
 def refuses_latent(q: Array, cache: Array, table: Array, *_: Any, rank: int, **__: Any) -> Any:
@@ -77,9 +77,9 @@ def attend_packed(problem: packed.Problem) -> list[Array]:
 
     table = problem.rope_cache
     table = None if table is None else fixups.padded_table(table, problem.most_keys)
-    out, *lse = _Kernel(config, problem.mask, heads, 1, section * heads // kv_heads).launch(
+    out, *lse = _Kernel(config, heads, 1, section * heads // kv_heads).launch(
         "varlen_attention",
-        (tiles, problem.variant, [q, k, v, table]),
+        (tiles, problem.mask, problem.variant, [q, k, v, table]),
         replace(problem, v=v).result_types()[: 1 + problem.return_lse],
         ContiguousLoader.scratch(config, q.dtype, rotates),
         ContiguousLoader.helpers(rotates),
@@ -130,9 +130,9 @@ def attend_paged(problem: paged.Problem) -> list[Array]:
 
     bytes_each = problem.most_keys * problem.layout.token_bytes
     section = heads_in_l2(gqa.kv_heads, bytes_each, _FEWEST_PAGED_HEADS)
-    written = _Kernel(config, problem.mask, gqa.kv_heads, gqa.group, section).launch(
+    written = _Kernel(config, gqa.kv_heads, gqa.group, section).launch(
         name,
-        (tiles, problem.variant, sources),
+        (tiles, problem.mask, problem.variant, sources),
         jax.tree.map(in_parts, types),
         loader.scratch(config, sources),
         loader.helpers(gqa, problem.layout, sources),
@@ -147,7 +147,6 @@ class _Kernel:
     """The static half of a `TileScheduler`."""
 
     config: Config
-    mask: Mask
     heads: int
     group: int
     section: int
@@ -155,14 +154,14 @@ class _Kernel:
     def launch(
         self,
         name: str,
-        inputs: tuple[Array, Variant, Any],
+        inputs: tuple[Array, Mask, Variant, Any],
         result_types: Any,
         loader: Loader,
         helpers: Sequence[Helper],
         store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None],
         epilogue_scratch: Any = None,
     ) -> Any:
-        """Runs the kernel on the tiles, the variant and the loader's sources.
+        """Runs the kernel on the tiles, the mask, the variant and the loader's sources.
 
         `store` is a consumer's epilogue, with the results and its scratch as its first arguments.
         """
@@ -170,9 +169,9 @@ class _Kernel:
         registers = config.consumer_registers([helper.registers for helper in helpers])
 
         def kernel(block: Array, inputs: Any, results: Any, shared: Any) -> None:
-            (tiles, variant, sources), (loader, scratch), role = inputs, shared, warpgroup_index()
-            shape = self.heads, self.group, self.section
-            scheduler = TileScheduler(config, self.mask, tiles, *shape, block, blocks)
+            (tiles, mask, variant, sources), (loader, scratch) = inputs, shared
+            role, shape = warpgroup_index(), (self.heads, self.group, self.section)
+            scheduler = TileScheduler(config, mask, tiles, *shape, block, blocks)
 
             @pl.when(role < config.consumers)
             def _() -> None:

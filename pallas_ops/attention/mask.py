@@ -4,10 +4,11 @@ A query's position is the index of the key that belongs to the same token.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,19 +16,30 @@ from pallas_ops.attention.seqlen import KeyRange
 from pallas_ops.mosaic import sm90
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mask:
-    """A query sees this many keys before and after its own. None is no limit."""
+    """A query sees this many keys before and after its own. None is no limit.
 
-    left: int | None = None
-    right: int | None = None
+    A subclass may depend on more than a query's position. It is among a kernel's inputs, so it may
+    hold arrays, and the `place` of its methods has the query's `token` and a tile's `first_key`.
+    """
+
+    left: int | None = field(default=None, metadata={"static": True})
+    right: int | None = field(default=None, metadata={"static": True})
 
     def key_range(self, keys: KeyRange, position: Array, queries: Array | int = 1) -> KeyRange:
         """The part of `keys` that any of the consecutive `queries` from `position` on sees."""
         return KeyRange(*self._narrow(*keys, position, queries))
 
     def apply_to_key(
-        self, score: Array, key: Array, position: Array, *, start: Array | int | None = None
+        self,
+        score: Array,
+        key: Array,
+        position: Array,
+        *,
+        start: Array | int | None = None,
+        **place: Any,
     ) -> Array:
         """Masks each thread's one score, as an `mma.sync` mainloop holds it, to -inf."""
         start, stop = self._narrow(start, None, position)
@@ -42,6 +54,7 @@ class Mask:
         *,
         start: Array | None = None,
         stop: Array | None = None,
+        **place: Any,
     ) -> Array:
         """Masks a `wgmma`'s scores to -inf. Most tiles of a long sequence need none, and skip it.
 
@@ -60,10 +73,10 @@ class Mask:
         latest_start, earliest_stop = bounds(jnp.int32(len(scores) - 1))[0], bounds(jnp.int32(0))[1]
         if latest_start is not None:
             cuts = latest_start > 0
-            scores = _when(cuts, lambda x: jnp.where(is_before(0, x), -jnp.inf, x), scores)
+            scores = when(cuts, lambda x: jnp.where(is_before(0, x), -jnp.inf, x), scores)
         if earliest_stop is not None:
             cuts = earliest_stop < scores.shape[1]
-            scores = _when(cuts, lambda x: jnp.where(is_before(1, x), x, -jnp.inf), scores)
+            scores = when(cuts, lambda x: jnp.where(is_before(1, x), x, -jnp.inf), scores)
         return scores
 
     def _narrow(self, start: Any, stop: Any, position: Array, queries: Any = 1) -> tuple[Any, Any]:
@@ -77,5 +90,6 @@ class Mask:
         return start, stop
 
 
-def _when(condition: Array, change: Callable[[Array], Array], x: Array) -> Array:
+def when(condition: Array, change: Callable[[Array], Array], x: Array) -> Array:
+    """`change(x)` if the condition holds, or else `x`."""
     return lax.cond(condition, change, lambda x: x, x)

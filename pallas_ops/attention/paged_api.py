@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -17,13 +18,15 @@ from pallas_ops.runtime.gpu import HOPPER_ONLY
 def _axes(caches: str, cu_seqlens: Any, more: str, return_lse: bool) -> str:
     """Ragged sequences share their rows, and so cannot be sharded."""
     rows, sequences = ("Bn", "B") if cu_seqlens is None else ("n", "b")
-    arrays = f"...{rows}Hd, {caches}, ...{sequences}m, ...{sequences}, ...c{more}"
+    arrays = f"...{rows}Hd, {caches}, ...{sequences}m, ...{sequences}, ...c" + more.format(
+        rows=rows
+    )
     return f"{arrays} -> ...{rows}He" + f", ...{rows}H" * return_lse
 
 
 def _paged_axes(q: Any, k_cache: Any, *others: Any, return_lse: bool, **options: Any) -> str:
     heads = arguments.kv_head_axis(k_cache)
-    return _axes(f"...ps{heads}d, ...ps{heads}e", others[3], ", H, , ", return_lse)
+    return _axes(f"...ps{heads}d, ...ps{heads}e", others[3], ", H, , , ...{rows}x", return_lse)
 
 
 _PAGED = Op(
@@ -61,6 +64,7 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
+    tree_mask: ArrayLike | None = None,
     layer: ArrayLike | None = None,
     return_lse: bool = False,
     implementation: Implementation | None = None,
@@ -84,6 +88,10 @@ def paged_attention(
       softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`. 0 is no cap.
       sinks: `[Hq]`: the logit of one more key, which has no value and is neither scaled nor capped.
       k_scale: A run-time scalar that multiplies the stored keys. `v_scale` is the values'.
+      tree_mask: Booleans, `[..., B, N, nodes]` or `[..., T, nodes]`, which replace the causal rule
+        among a sequence's new tokens: query `i` sees new token `m` if row `i` says so, as is true
+        of itself and its ancestors. For a window, a node's position follows from its depth. A
+        ragged sequence with more than `nodes` queries stays causal. The kernels take up to 64.
       layer: A run-time scalar. The caches then have an axis of layers before their pages, and this
         one is read where it lies. One out of range is clamped.
       return_lse: Also return the f32 log of each softmax's sum, sink included: -inf for no keys.
@@ -103,6 +111,7 @@ def paged_attention(
         arguments.sinks(check, sinks, q),
         check.scalar("k_scale", k_scale),
         check.scalar("v_scale", v_scale),
+        _tree_mask(check, tree_mask, q, cu_seqlens is not None),
         scale=arguments.scale(check, scale, q),
         window=arguments.limit(check, window, page_table.shape[-1] * k_cache.shape[-3]),
         softcap=arguments.softcap(check, softcap),
@@ -186,6 +195,18 @@ def _sequences(
     needs = f"have a row of pages for each of the {sequences} sequences of q"
     check.that(fits, "page_table", needs, f"shape {page_table.shape}")
     return q, page_table, check.integers("lengths", lengths, shape=sequences), cu_seqlens
+
+
+def _tree_mask(check: Check, value: Any, q: Array, is_ragged: bool) -> Array | None:
+    if value is None:
+        return None
+    mask, fewest = jnp.asarray(value), 1 if is_ragged else max(q.shape[-3], 1)
+    if mask.dtype != bool:
+        raise TypeError(f"{check.op}: tree_mask must hold booleans, got {mask.dtype}")
+    needs = f"have a row of at least {fewest} nodes for each of the {q.shape[:-2]} queries"
+    fits = mask.shape[:-1] == q.shape[:-2] and mask.shape[-1] >= fewest
+    check.that(fits, "tree_mask", needs, f"shape {mask.shape}")
+    return mask
 
 
 def _cache(check: Check, name: str, value: Any, page_table: Array, axes: Sequence[str]) -> Array:

@@ -51,14 +51,11 @@ class QueryTile(NamedTuple):
     def keys(self) -> KeyRange:
         return KeyRange(self.key_start, self.key_stop)
 
-    def position(self, row: Array, group: int) -> Array:
-        return (row if group == 1 else lax.div(row, group)) + self.shift
-
     def keys_seen(self, mask: Mask, group: int, rows: int) -> KeyRange:
         """The keys that any of the first `rows` sees. They are none if the tile has no rows."""
         last_row = jnp.maximum(jnp.minimum(self.row + rows, self.row_stop) - 1, 0)
-        first, last = self.position(self.row, group), self.position(last_row, group)
-        start, stop = mask.key_range(self.keys, first, last - first + 1)
+        first, last = token_of(self.row, group), token_of(last_row, group)
+        start, stop = mask.key_range(self.keys, first + self.shift, last - first + 1)
         return KeyRange(start, jnp.where(self.row < self.row_stop, stop, start))
 
     def sink(self, logit: Array) -> Array:
@@ -67,6 +64,10 @@ class QueryTile(NamedTuple):
 
     def as_list(self) -> Array:
         return jnp.stack(jnp.broadcast_arrays(*self), -1, dtype=jnp.int32).reshape(-1, len(self))
+
+
+def token_of(row: Array, group: int) -> Array:
+    return row if group == 1 else lax.div(row, group)
 
 
 def packed_sequences(cu_seqlens: Array, tokens: int, cu_seqlens_k: Array, keys: int) -> QueryTile:

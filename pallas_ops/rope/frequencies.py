@@ -20,7 +20,14 @@ _KEYS = {
     "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", *_MAGNITUDE_KEYS),
-    "longrope": ("factor", "short_factor", "long_factor", "attention_factor"),
+    # Its lists vouch for `rotary_dim`.
+    "longrope": (
+        "factor",
+        "short_factor",
+        "long_factor",
+        "attention_factor",
+        "partial_rotary_factor",
+    ),
     "proportional": ("factor", "partial_rotary_factor"),
 }
 _OLD_NAMES = {"mrope": "default", "su": "longrope"}

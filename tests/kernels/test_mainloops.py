@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops.attention import split_kv
-from pallas_ops.attention.cases import packed, paged
+from pallas_ops.attention.cases import latent, packed, padded, paged, ragged
+from pallas_ops.attention.split_kv import SplitKV
 from pallas_ops.check.case import E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
@@ -22,6 +22,7 @@ from pallas_ops.moe.cases import routed
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.runtime import gpu
 from pallas_ops.ternary import cases as ternary
+from pallas_ops.ternary import split_kv
 from tests.support import is_on_tensor_cores, ops, shared
 
 
@@ -75,8 +76,26 @@ LONG = [
         "sm90",
         2,
         "window",
-        paged(2, (4, 1), 128, queries=5, page_size=32, pages=13, window=330),
-        lengths=given(409, 37),
+        paged(2, (4, 1), 128, queries=5, page_size=32, pages=30, window=830),
+        lengths=given(909, 37),
+    ),
+    _paged(
+        "sm90",
+        3,
+        "ragged, FP8",
+        ragged(190, (2, 1), 128, sequences=4, stored=E4M3, page_size=7, pages=60),
+        cu_seqlens=given(0, 150, 151, 151, 180),
+        lengths=given(409, 37, 8, 20),
+    ),
+    long(po.mla_attention, "sm90", 1, "", latent(2, 5, pages=20), lengths=given(309, 37)),
+    long(
+        po.dot_product_attention,
+        "sm90",
+        2,
+        "causal",
+        padded(1, 650, 650, (1, 1), 128, is_causal=True),
+        query_seq_lengths=given(640),
+        key_value_seq_lengths=given(600),
     ),
     _ternary("sm80_decode", 1, "", ternary.attended(2, 1, 400, (2, 1), 64), lengths=given(391, 9)),
     _ternary(
@@ -123,6 +142,7 @@ def _no_splits(request, monkeypatch):
     if request.node.get_closest_marker("interpret"):
         monkeypatch.setattr(gpu, "sm_count", lambda: 1)
         monkeypatch.setattr(split_kv, "num_splits", lambda blocks, keys: 1)
+        monkeypatch.setattr(SplitKV, "slots", lambda self, tiles: 0)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from jax.test_util import check_grads
 
 import pallas_ops as po
 from pallas_ops.attention.cases import packed
-from pallas_ops.attention.query_tiles import QueryTile, longest_first, query_tiles
 from pallas_ops.check.case import BF16, F32, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.check.compare import error_of_averages
@@ -128,24 +127,6 @@ def test_real_sizes(tokens, sequences, dim, options, name):
 
     case = Case(po.varlen_attention, "", arguments, rounds_weights=True)
     assert kernel_error(case, name, tokens) <= 1
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_tiles_cover_each_row_once_whatever_the_offsets(seed):
-    offsets = np.random.default_rng(seed).integers(-20, 120, (2, 6))
-    tiles = longest_first(query_tiles(jnp.sort(offsets) if seed else offsets, 100, 16), seed % 2)
-    rows = [row for t in map(QueryTile._make, tiles.tolist()) for row in range(t.row, t.stop)[:16]]
-    assert sorted(rows) == list(range(200))
-
-
-@pytest.mark.parametrize("is_sorted", [False, True])
-def test_large_calls_get_the_same_tiles_another_way(is_sorted, monkeypatch):
-    offsets = np.random.default_rng(0).integers(-20, 120, (2, 9))
-    offsets = jnp.sort(offsets) if is_sorted else jnp.asarray(offsets)
-    want = longest_first(query_tiles(offsets, 100, 16), causal=True)
-    monkeypatch.setattr("pallas_ops.attention.query_tiles._FEW_SEQUENCES", 0)
-    monkeypatch.setattr("pallas_ops.attention.query_tiles._FEW_TILES", 0)
-    np.testing.assert_array_equal(longest_first(query_tiles(offsets, 100, 16), causal=True), want)
 
 
 def test_derivatives_match_finite_differences():

@@ -1,9 +1,12 @@
 """`rope_cache` applies each key of `scaling` or warns of it, and has transformers' defaults."""
 
+import json
+
 import numpy as np
 import pytest
 
 import pallas_ops as po
+from tests.support import golden
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("error")]
 CONTEXT = "original_max_position_embeddings"
@@ -46,3 +49,27 @@ def test_attn_factor_scales_a_yarn_table():
 )
 def test_defaults(given, meant):
     np.testing.assert_array_equal(table(given), table(meant))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linear",
+        "dynamic",
+        "llama3",
+        "yarn",
+        "yarn_untruncated",
+        "yarn_mscale",
+        "longrope_short",
+        "longrope_long",
+        "proportional",
+    ],
+)
+def test_each_rope_type_equals_transformers(name):
+    g = golden("rope_types", name)
+    config, positions = json.loads(str(g["config"])), g["positions"]
+    scaling = config["rope_parameters"] | {
+        "max_position_embeddings": config["max_position_embeddings"]
+    }
+    table = po.rope_cache(int(positions.max()) + 1, g["cos_sin"].shape[1], scaling=scaling)
+    assert (abs(table[positions] - g["cos_sin"]) <= 1e-6 + 3e-7 * positions[:, None]).all()

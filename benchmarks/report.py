@@ -19,6 +19,7 @@ _DISTRIBUTIONS = {
     "PyTorch int4": "torch",
     "Liger": "liger-kernel",
     "FA3": "tokenspeed-fa3",
+    "FlashMLA": "sglang-kernel",
     "Humming": "humming-kernels",
     "SGLang": "sglang",
     "FlashInfer": "flashinfer-python",
@@ -72,6 +73,7 @@ def table(results: Results, *, with_baseline: bool = True) -> str:
     names -= set() if with_baseline else {BASELINE}
     rivals = sorted(names, key=lambda name: (name == REFERENCE, name == COPY, name.lower()))
     is_awaited = any("awaited_us" in record for record in records)
+    is_scheduled = any("schedule_us" in record for record in records)
 
     def row(record: Record) -> list[str]:
         us = times(results, record)
@@ -80,9 +82,12 @@ def table(results: Results, *, with_baseline: bool = True) -> str:
             alone = record["awaited_us"]
             best = min(time for name, time in alone.items() if name not in (OURS, BASELINE))
             cells.append(f"{best / alone[OURS]:.2f}x")
+        if is_scheduled:
+            cells.append(f"{record['schedule_us'][OURS]:,.1f}")
         return [record["case"], f"{us[OURS]:,.1f}", *cells, str(record.get("launches", ""))]
 
-    header = ["call", OURS, *rivals, *["if awaited"] * is_awaited, "our launches"]
+    extras = ["if awaited"] * is_awaited + ["our schedule"] * is_scheduled
+    header = ["call", OURS, *rivals, *extras, "our launches"]
     lines = [header, ["---"] + ["--:"] * (len(header) - 1), *map(row, records)]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     heading = f"{results['device']}, {results['date']}: {versions}."

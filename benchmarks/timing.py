@@ -68,6 +68,16 @@ def _flush() -> tuple[Callable[[], Any], int]:
 
 
 def _cold(call: Callable[[], Any]) -> dict[str, float]:
+    return {"us": _median_us(_cold_kernels(call)[1])}
+
+
+def _scheduled(call: Callable[[], Any]) -> dict[str, float]:
+    names, times = _cold_kernels(call)
+    first = next((i for i, name in enumerate(names) if "mosaic_gpu_kernel" in name), 0)
+    return {"us": _median_us(times[:, first:]), "schedule_us": _median_us(times[:, :first])}
+
+
+def _cold_kernels(call: Callable[[], Any]) -> tuple[list[str], np.ndarray]:
     flush, flush_kernels = _flush()
 
     def run() -> None:
@@ -75,7 +85,8 @@ def _cold(call: Callable[[], Any]) -> dict[str, float]:
             jax.block_until_ready(flush())
             jax.block_until_ready(call())
 
-    return _median_kernel_time(run, skipped=flush_kernels)
+    names, times = _repeated_kernels(run)
+    return names[flush_kernels:], times[:, flush_kernels:]
 
 
 def _streaming(call: Callable[[], Any]) -> dict[str, float]:
@@ -86,12 +97,17 @@ def _streaming(call: Callable[[], Any]) -> dict[str, float]:
 
     for _ in range(_COPIES):
         jax.block_until_ready(call())
-    return _median_kernel_time(run)
+    return {"us": _median_us(_repeated_kernels(run)[1])}
 
 
-def _median_kernel_time(run: Callable[[], None], skipped: int = 0) -> dict[str, float]:
-    times = np.reshape([milliseconds for _, milliseconds in trace_kernels(run)], (_REPEATS, -1))
-    return {"us": 1e3 * float(np.median(times[:, skipped:].sum(1)))}
+def _repeated_kernels(run: Callable[[], None]) -> tuple[list[str], np.ndarray]:
+    """Returns the names of one repeat's kernels, and their milliseconds as `[repeats, kernels]`."""
+    names, times = zip(*trace_kernels(run), strict=True)
+    return list(names[: len(names) // _REPEATS]), np.reshape(times, (_REPEATS, -1))
+
+
+def _median_us(milliseconds: np.ndarray) -> float:
+    return 1e3 * float(np.median(milliseconds.sum(1)))
 
 
 def _awaited(call: Callable[[], Any], repeats: int = _REPEATS) -> float:
@@ -110,6 +126,9 @@ def _queued(call: Callable[[], Any], repeats: int = 7) -> dict[str, float]:
 
 COLD = Clock(_cold)
 """The median time in a call's kernels, with L2 emptied before each call."""
+
+SCHEDULED = Clock(_scheduled)
+"""The same, with the launches before the first Pallas kernel counted apart, as its schedule."""
 
 STREAMING = Clock(_streaming, copies=_COPIES)
 """The same for calls larger than L2. Recent results are kept alive, so no call finds anything of

@@ -18,6 +18,12 @@ CUDNN, FA3, TOKAMAX, BANDED = "cuDNN", "FA3", "tokamax", "banded JAX"
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
 
 
+def log_uniform(low: int, high: int, count: int) -> list[int]:
+    """Returns seeded lengths, of which there are as many in each doubling."""
+    exponents = np.random.default_rng(0).uniform(np.log(low), np.log(high), count)
+    return np.exp(exponents).astype(int).tolist()
+
+
 def cudnn(arguments: Inputs, **options: Any) -> jax.Array:
     return jax.nn.dot_product_attention(**arguments, **options, implementation="cudnn")
 
@@ -55,7 +61,7 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **how: A
         return cases.packed(rows, *sizes, **how) | {"cu_seqlens": fixed(offsets)}
 
     case = Case(po.varlen_attention, label, arguments)
-    if "rotary" in how or sizes[-1] == F32:
+    if {"rotary", "sinks", "softcap"} & how.keys() or sizes[-1] == F32:
         return OpWorkload(case, int(offsets[-1]))
     forms = _in_plain_jax(lengths, *mask)
     if importlib.util.find_spec("jax_triton"):
@@ -68,7 +74,22 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **how: A
     return OpWorkload(case, int(offsets[-1]), targets or {FA3: 1}, forms, [fa3])
 
 
+def _prefill(name: str, lengths: Any, heads: tuple[int, int], dim: int, **how: Any) -> OpWorkload:
+    """Causal attention beside FA3 alone, since the others are far behind it on long sequences."""
+    offsets, label = np.cumsum([0, *lengths]), "causal {}, {}/{} x {}".format(name, *heads, dim)
+
+    def arguments(rows: int) -> Inputs:
+        return cases.packed(rows, heads, dim, causal=True, **how) | {"cu_seqlens": fixed(offsets)}
+
+    fa3 = Peer("flash_attn_interface", "flash_attention", "varlen")
+    if "value_dim" in how:
+        fa3 = Peer("fa3_fwd_interface", "flash_mla", "prefill")
+    case = Case(po.varlen_attention, label, arguments)
+    return OpWorkload(case, int(offsets[-1]), {FA3: 0.97}, peers=[fa3])
+
+
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
+_PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384)))
 
 WORKLOADS = (
     _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, FA3: 1}),
@@ -77,5 +98,17 @@ WORKLOADS = (
     _packed("mixed", _MIXED, *_ENCODER),
     _packed("mixed, rope", _MIXED, *_ENCODER, rotary=64),
     _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1, FA3: 1}),
+    _packed("causal 4096, sinks", [4096], *_DECODER, causal=True, sinks=cases.sinks(32)),
+    _packed("causal 4096, soft-cap", [4096], *_DECODER, causal=True, softcap=50.0),
     _packed("causal 8 x 512", [512] * 8, *_DECODER, causal=True),
+    *(
+        _prefill(*lengths, *sizes)
+        for sizes in [_DECODER, ((32, 8), 64), ((16, 8), 256)]
+        for lengths in [("prompts", _PROMPTS), ("16384", [16384])]
+    ),
+    _prefill("16384", [16384], (32, 32), 128),
+    _prefill("8192", [8192], (64, 64), 128),
+    _prefill("4096", [4096], (128, 128), 128),
+    _prefill("4096", [4096], (16, 16), 192, value_dim=128),
+    _prefill("4096", [4096], (128, 128), 192, value_dim=128),
 )

@@ -1,5 +1,6 @@
 """What the peers on PyTorch share, and PyTorch's own 4-bit matmul."""
 
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,10 @@ import torch
 
 import pallas_ops as po
 from benchmarks.runner import Call, Calls
+
+
+def installed_file(distribution: str, path: str) -> str:
+    return str(importlib.metadata.distribution(distribution).locate_file(path))
 
 
 def tensors(arguments: Any) -> Any:

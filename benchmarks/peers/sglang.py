@@ -1,6 +1,5 @@
 """The routing and the experts on SGLang's kernels, called without its server."""
 
-import importlib.metadata
 import importlib.util
 import sys
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 import triton.language as tl
 
 from benchmarks.ops import Rival
-from benchmarks.peers.pytorch import finished, tensors
+from benchmarks.peers.pytorch import finished, installed_file, tensors
 from benchmarks.runner import Calls
 
 _SETTINGS = [
@@ -42,10 +41,6 @@ _SERVER = """
 """
 
 
-def _file(distribution: str, path: str) -> str:
-    return str(importlib.metadata.distribution(distribution).locate_file(path))
-
-
 def _triton_kernels() -> Any:
     """Imports that one file, with stand-ins for what it asks the server about the machine.
 
@@ -58,14 +53,14 @@ def _triton_kernels() -> Any:
     answers |= {"is_cuda": True, "is_sm90_supported": True}
     server.configure_mock(**{f"{name}.return_value": answer for name, answer in answers.items()})
     sys.modules.update({f"sglang.{name}": server for name in _SERVER.split()})
-    path = _file("sglang", "sglang/kernels/ops/moe/fused_moe_triton_kernels.py")
+    path = installed_file("sglang", "sglang/kernels/ops/moe/fused_moe_triton_kernels.py")
     spec: Any = importlib.util.spec_from_file_location("sglang_moe_kernels", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-torch.ops.load_library(_file("sglang-kernel", "sgl_kernel/sm90/common_ops.abi3.so"))
+torch.ops.load_library(installed_file("sglang-kernel", "sgl_kernel/sm90/common_ops.abi3.so"))
 _CUDA, _TRITON = torch.ops.sgl_kernel, _triton_kernels()
 
 

@@ -31,7 +31,8 @@ class TreeMask(Mask):
 
     @classmethod
     def of(cls, visible: Visible, window: int | None) -> Self:
-        assert visible.nodes is not None and visible.first_node is not None
+        assert visible.nodes is not None
+        assert visible.first_node is not None
         nodes = visible.nodes.shape[1]
         bits = jnp.pad(visible.nodes, [(0, 0), (0, MOST_NODES - nodes)]).reshape(-1, 2, 32)
         words = (bits.astype(jnp.int32) << jnp.arange(32)).sum(-1)

@@ -57,6 +57,16 @@ def test_the_fastest_form_counts_and_a_wrong_one_is_not_timed():
     ]
 
 
+def test_what_precedes_a_pallas_kernel_is_its_schedule(monkeypatch):
+    names = "flush", "sort_fusion", "attend_mosaic_gpu_kernel", "combine_mosaic_gpu_kernel"
+    monkeypatch.setattr(timing, "_flush", lambda: (None, 1))
+    monkeypatch.setattr(
+        timing, "trace_kernels", lambda run: [*zip(names, (8, 4, 2, 1), strict=True)] * 15
+    )
+    assert timing.SCHEDULED.measure(None) == {"us": 3000, "schedule_us": 4000}
+    assert timing.COLD.measure(None) == {"us": 7000}
+
+
 @pytest.mark.parametrize("how", [clock(1, copies=3), timing.IN_LOOP], ids=["copies", "loop"])
 def test_an_op_that_donates_its_caches_can_be_repeated(how):
     case = Case(po.apply_rope_and_cache, "", partial(cached, heads=(2, 1), dim=8))

@@ -88,6 +88,15 @@ def _prefill(name: str, lengths: Any, heads: tuple[int, int], dim: int, **how: A
     return OpWorkload(case, int(offsets[-1]), {FA3: 0.97}, peers=[fa3])
 
 
+def _drop_in(batch: int, tokens: int) -> OpWorkload:
+    def arguments(rows: int) -> Inputs:
+        arrays = cases.padded(rows, tokens, tokens, *_DECODER, is_causal=True)
+        return {name: x for name, x in arrays.items() if not name.endswith("lengths")}
+
+    case = Case(po.dot_product_attention, f"causal {batch} x {tokens}", arguments)
+    return OpWorkload(case, batch, {CUDNN: 1}, {CUDNN: Form(partial(cudnn, is_causal=True))})
+
+
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
 _PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384)))
 
@@ -111,4 +120,5 @@ WORKLOADS = (
     _prefill("4096", [4096], (128, 128), 128),
     _prefill("4096", [4096], (16, 16), 192, value_dim=128),
     _prefill("4096", [4096], (128, 128), 192, value_dim=128),
+    _drop_in(4, 2048),
 )

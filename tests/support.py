@@ -127,10 +127,14 @@ def golden(file, case=None):
 
 
 def instructions(compiled):
-    """How often a compiled program does each thing that costs time. A kernel goes by its kind."""
+    """How often a compiled program does each thing that costs time. A kernel goes by its kind,
+    but for the one that follows attention to merge its KV splits."""
+    kinds = {"combine": "combine_splits"} | TARGETS
     entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
     names = [
-        next((kind for kind, target in TARGETS.items() if target in line), match[1])
+        next((kind for kind, target in kinds.items() if target in line), match[1])
+        if match[1] == "custom-call"
+        else match[1]
         for line in entry.splitlines()
         if (match := re.search(r" = .*? ([a-z][\w-]*)\(", line))
     ]

@@ -37,6 +37,9 @@ PREPARED = {
     "marlin_matmul 192x200 f16, act-order": (2, 900),  # The reordered x, and the padded result.
     "add_type_rows": (3, 16),  # Each row's type.
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
+    "paged_attention": (12, 20_000),  # The schedule, and the splits' results.
+    "mla_attention": (12, 20_000),
+    "dot_product_attention": (9, 1200),
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16, gated": (
         4,
@@ -66,14 +69,17 @@ def assert_one_launch(case, rows, program):
     fusions, row_bytes = PREPARED.get(str(case), PREPARED.get(case.op.__name__, (0, 0)))
     found = instructions(program)
     assert found[case.kernel] == launches(case, rows)
-    assert found <= Counter({case.kernel: launches(case, rows), "fusion": fusions})
+    assert found <= Counter({case.kernel: launches(case, rows), "fusion": fusions, "combine": 1})
     assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 64
 
 
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
     is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
-    assert_one_launch(case, 16384, compiled(case, 16384, h100s, is_default))
+    rows = (
+        256 if "page_table" in case.arguments(1) or case.op is po.dot_product_attention else 16384
+    )
+    assert_one_launch(case, rows, compiled(case, rows, h100s, is_default))
 
 
 @sweep()

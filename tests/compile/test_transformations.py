@@ -102,7 +102,8 @@ def test_a_tensor_parallel_activation_stays_local(axis_type, h100s):
 @each(FIRST_CASES, lambda case: case.op.__name__.endswith("attention"))
 def test_attention_over_sharded_heads_stays_local(case, h100s):
     def spec_of(name, t):
-        return P(*[None] * (t.ndim - 2 + (name == "key_scales")), "model") if t.ndim > 2 else P()
+        has_heads = t.ndim > 2 and name != "cache"
+        return P(*[None] * (t.ndim - 2 + (name == "key_scales")), "model") if has_heads else P()
 
     types = sharded(case.types(64), mesh_of(h100s, AxisType.Auto), spec_of)
     assert_local_kernel(case.function("pallas"), types)

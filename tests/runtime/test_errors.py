@@ -103,7 +103,7 @@ BAD_VALUES = {
     "varlen_attention: window must be a number or a pair": lambda: packed(window=(1, 2, 3)),
     "varlen_attention: scale must be at least": lambda: packed(scale=0),
     "varlen_attention: rope_cache must .* at most 8": lambda: packed(rope_cache=X),
-    "paged_attention: k_cache must have at least 4 axes": lambda: paged(k_cache=Q),
+    "paged_attention: k_cache must be .pages, page_size, heads, dim": lambda: paged(k_cache=Q),
     "paged_attention: page_table must have a row of pages": lambda: paged(page_table=IDS),
     r"paged_attention: lengths must have shape \(1,\)": lambda: paged(lengths=AT),
     "gather_rows: table must be a matrix": lambda: po.gather_rows(W, AT),
@@ -155,9 +155,11 @@ BAD_VALUES = {
     "rope_cache: rotary_dim must be even": lambda: po.rope_cache(8, 7),
     "rope_cache: max_positions must be positive": lambda: po.rope_cache(0, 8),
     "rope_cache: max_positions must be at most": lambda: po.rope_cache(2**40, 8),
-    "rope_cache: .* got 'dynamic'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "dynamic"}),
+    "rope_cache: .* got 'spiral'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "spiral"}),
     "scaling must have 'factor'": lambda: po.rope_cache(8, 8, scaling={"rope_type": "yarn"}),
-    "rope_cache: theta must equal": lambda: po.rope_cache(8, 8, scaling=YARN | {"rope_theta": 5e5}),
+    "rope_cache: theta must equal": lambda: po.rope_cache(
+        8, 8, theta=1e4, scaling=YARN | {"rope_theta": 5e5}
+    ),
     "sample: logits must have at least one token": lambda: po.sample(KEY, X[:, :0]),
     "sample: key must be a single key": lambda: po.sample(jax.random.split(KEY, 4), X),
     "sample: temperature must be from 0 to inf, got -1": lambda: po.sample(KEY, X, temperature=-1),

@@ -38,7 +38,7 @@ PREPARED = {
     "add_type_rows": (3, 16),  # Each row's type.
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
     "paged_attention": (12, 20_000),  # The schedule, and the splits' results.
-    "mla_attention": (12, 20_000),
+    "mla_attention": (12, 70_000),
     "dot_product_attention": (9, 1200),
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16, gated": (

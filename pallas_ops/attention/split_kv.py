@@ -54,9 +54,14 @@ class SplitKV:
     shares: int
 
     def slots(self, tiles: int) -> int:
-        """How many tiles of the list may be splits, since each is over half a share."""
+        """How many of the list's first tiles may be splits.
+
+        Each is over half a share, and splitting lengthens the list by at most `shares`.
+        """
         most_splits = min(math.ceil(self.most_keys / self.tile_n / self._fewest), self.shares)
-        return min(2 * self.shares, tiles * most_splits) if most_splits > 1 else 0
+        return (
+            min(2 * self.shares, tiles + self.shares, tiles * most_splits) if most_splits > 1 else 0
+        )
 
     def schedule(self, tiles: Array, mask: Mask) -> Array:
         """Narrows each tile to the keys that it sees, splits it, and puts the longest first."""

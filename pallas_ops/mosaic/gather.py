@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
 from pallas_ops.mosaic import registers, threads, tma
+from pallas_ops.mosaic.bounds import require_inside
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import (
     LAYOUT,
@@ -53,6 +54,7 @@ def start_gather(ref: Ref, rows: Sequence[Register], column: Array, target: Ref)
     """Starts `target[i] = ref[rows[i], column:]`, with zeros past the last column."""
     if gpu.is_simulated.value:
         places = _by_token(rows)[:, None], column + jnp.arange(ATOM)[None]
+        require_inside(ref, places[:1], places[0] >= 0)
         target[...] = ref[...].at[places].get(mode="fill", fill_value=0)
         return
 
@@ -85,8 +87,9 @@ def start_head_gather(
     chunks, tokens, _ = target.shape
     if gpu.is_simulated.value:
         row, column = _by_token(rows)[:, None], jnp.arange(chunks * ATOM)[None]
-        values = ref[...][row, first + column].astype(target.dtype)
-        values = jnp.where((row >= 0) & (column < width), values, 0)
+        is_copied = (row >= 0) & (column < width)
+        require_inside(ref, [row, first + column], is_copied)
+        values = jnp.where(is_copied, ref[...][row, first + column].astype(target.dtype), 0)
         target[...] = values.reshape(tokens, chunks, ATOM).swapaxes(0, 1)
         return
 

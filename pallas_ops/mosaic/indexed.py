@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic.bounds import require_inside
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MATRIX, MMA_M, PER_ROW
 from pallas_ops.runtime import compat, gpu
@@ -24,6 +25,7 @@ def load_rows(ref: Ref, rows: Array) -> Array:
     """`ref[rows]`, for a width that is a multiple of 8. A negative index reads row 0."""
     rows, shape = jnp.maximum(rows, 0), (MMA_M, ref.shape[1])
     if gpu.is_simulated.value:
+        require_inside(ref, [rows])
         return ref[...][rows]
 
     @plgpu.inline_mgpu(
@@ -44,6 +46,7 @@ def load_rows(ref: Ref, rows: Array) -> Array:
 def load_values(ref: Ref, rows: Array) -> Array:
     """`ref[rows]`, where `ref` has one value a row. No index is negative."""
     if gpu.is_simulated.value:
+        require_inside(ref, [rows])
         return ref[...][rows]
 
     @plgpu.inline_mgpu(

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic.bounds import require_inside
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import (
     LAYOUT,
@@ -163,8 +164,9 @@ def read_run(ref: Ref, index: Index, count: int) -> list[Register]:
     """`count` elements from `index` on, which is a multiple of `count` from the array's start."""
     *leading, last = index = list(map(each, index))
     if gpu.is_simulated.value:
-        array = ref[...]
-        return [_widened(array.at[*leading, last + i].get(mode="fill")) for i in range(count)]
+        places = *leading, last + jnp.arange(count)[:, None]
+        require_inside(ref, places)
+        return list(_widened(ref[...][places]))
     size = math.gcd(count, 16 // ref.dtype.itemsize)
 
     @plgpu.inline_mgpu(
@@ -191,8 +193,8 @@ def read_words(ref: Ref, index: Index, offsets: Sequence[int], count: int) -> li
     size = count * ref.dtype.itemsize // 4
     if gpu.is_simulated.value:
         columns = jnp.concatenate([last + at + jnp.arange(count)[:, None] for at in offsets])
-        runs = ref[...].at[*leading, columns].get(mode="fill")
-        by_word = runs.reshape(-1, 4 // ref.dtype.itemsize, THREADS).mT
+        require_inside(ref, [*leading, columns])
+        by_word = ref[...][*leading, columns].reshape(-1, 4 // ref.dtype.itemsize, THREADS).mT
         return list(lax.bitcast_convert_type(by_word, jnp.int32))
 
     @plgpu.inline_mgpu(
@@ -269,6 +271,7 @@ def _update(ref: Ref, index: Index, value: Any, where: Any, how: Literal["set", 
                 llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, value_of(value), order)
 
     if gpu.is_simulated.value:
+        require_inside(ref, index, where)
         index = [jnp.where(where, i, size) for i, size in zip(index, ref.shape, strict=True)]
         ref[...] = getattr(ref[...].at[*index], how)(value, mode="drop")
     else:

@@ -6,12 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_ops as po
 from pallas_ops.attention import query_tiles as tiling
+from pallas_ops.attention.cases import paged
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.pack_gqa import PackGQA
 from pallas_ops.attention.query_tiles import QueryTile
 from pallas_ops.attention.scheduler import heads_in_l2
 from pallas_ops.attention.split_kv import SplitKV
+from pallas_ops.check.case import Case
+from pallas_ops.check.command import kernel_error
+from pallas_ops.runtime import gpu
 
 
 @pytest.fixture(params=["masked reductions", "sorts"])
@@ -49,6 +54,7 @@ def test_splits_cover_each_key_once_and_fit_their_slots(seed, either_way):
     lengths = np.exp(rng.uniform(-1, np.log(2**17), (1, 3, 40)[seed % 3])).astype(int)
     window = 3000 if seed % 4 == 0 else None
     tiles, slots = decoding(lengths, (2, 33, 264, 792)[seed % 4], window)
+    assert slots <= len(tiles)
     for sequence, length in enumerate(lengths):
         own = [(i, t) for i, t in enumerate(tiles) if t.row_stop and t.sequence == sequence]
         keys = [key for _, t in own for key in range(t.key_start, t.key_stop)]
@@ -72,3 +78,13 @@ def test_an_even_batch_that_fills_the_gpu_is_not_split():
 @pytest.mark.parametrize(("heads", "keys", "want"), [(8, 4096, 8), (128, 4096, 16), (12, 9000, 6)])
 def test_the_heads_of_a_section_fit_in_l2(heads, keys, want):
     assert heads_in_l2(heads, keys * 512) == want
+
+
+@pytest.mark.parametrize("heads", [2, 10], ids=["mma.sync", "wgmma"])
+def test_a_batch_with_more_possible_splits_than_the_gpu_has_room_for(heads, kernel, monkeypatch):
+    """The list of tiles is then shorter than twice the shares, which also bounds the slots."""
+    if kernel == "interpret":
+        monkeypatch.setattr(gpu, "sm_count", lambda: 2)
+    arguments = paged(3 if kernel == "interpret" else 64, (heads, 1), 64, page_size=128, pages=12)
+    case = Case(po.paged_attention, "", lambda n: arguments, rounds_weights=True)
+    assert kernel_error(case, kernel, 1) <= 1

@@ -78,7 +78,7 @@ def forward(
     start, stop, sequence = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     token = row + tl.arange(0, TILE_M)
     rows, is_real = token.to(tl.int64) * HEADS + head, token < row_stop
-    has_keys = is_real & (start < stop)
+    has_keys = token < tl.where(start < stop, row_stop, 0)
     queries = _head(q, table, rows, token - start, has_keys, DIM, PADDED, POSITIONS, HALF)
 
     row_max, row_sum = tl.full([TILE_M], -1e38, tl.float32), tl.zeros([TILE_M], tl.float32)

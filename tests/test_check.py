@@ -1,6 +1,5 @@
 """`python -m pallas_ops check`, and the comparison that it and the other tests rest on."""
 
-import inspect
 import sys
 from functools import partial
 
@@ -15,18 +14,14 @@ from pallas_ops.check.cases import CASES
 from pallas_ops.check.command import check
 from pallas_ops.check.compare import error, error_but_for_ties
 from pallas_ops.norm import kernels
-from tests.support import each_op, random
+from tests.support import each_op, ops, random
 
 pytestmark = pytest.mark.interpret
 
 
-def test_every_op_has_cases():
-    tools = {"explain", "implementation", "rope_cache"}
-    transposes = {"marlin_permute_scales", "swizzle_scales", "unswizzle_scales"}
-    functions = {name for name in po.__all__ if inspect.isfunction(getattr(po, name))}
-    assert {case.op.__name__ for case in CASES} == functions - tools - transposes - {
-        "hybrid_attention"
-    }
+def test_every_op_with_a_kernel_has_cases():
+    with_kernels = {op.name for op in ops() if op.kernels}
+    assert {case.op.__name__ for case in CASES} == with_kernels & set(po.__all__)
 
 
 @each_op
@@ -99,7 +94,7 @@ def test_a_kernel_whose_extra_is_not_installed_is_skipped(h100s, monkeypatch, ca
     monkeypatch.setattr(jax, "devices", lambda: h100s)
     with jax.default_device(h100s[0]):
         assert check([case for case in CASES if case.kernel == "triton"])
-    assert capsys.readouterr().out.count("skipped: the Triton kernel needs the triton extra") == 3
+    assert capsys.readouterr().out.count("skipped: the Triton kernel needs the triton extra") == 4
 
 
 def test_an_unknown_op_is_refused(capsys):

@@ -137,7 +137,7 @@ def query_tiles(sequences: QueryTile, rows: int, tile_m: int, *, are_equal: bool
 
 def longest_first(tiles: Array, mask: Mask, tile_m: int) -> Array:
     """Sorts tiles whose rows are tokens by how many keys they see, most first."""
-    tile = QueryTile(*tiles.T)
+    tile = QueryTile(*lax.optimization_barrier(tiles).T)  # Or XLA lists each field apart.
     start, stop = tile.keys_seen(mask, 1, tile_m)
     return repeated(tile, jnp.ones_like(start), stop - start, len(tiles), lambda tile, *_: tile)
 

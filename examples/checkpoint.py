@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jinja2 import TemplateError
@@ -27,15 +26,15 @@ _SUPPORTED = {
 
 
 def locate(name: str, quantize: str | None = None) -> Path:
-    return hub.locate(name, lambda folder: _matrix_reader(folder, _read_config(folder), quantize))
+    return hub.locate(name, _read_config)
 
 
 def load_model(folder: Path, dtype: DTypeLike, quantize: str | None = None) -> Model:
     """`quantize` is one of `matrices.FORMATS`. It rounds the layers, but not the embeddings."""
     settings = _read_config(folder)
     try:
-        stop, read = _stop_tokens(folder, settings), _matrix_reader(folder, settings, quantize)
-        return _assemble(settings, read_weights(folder, dtype), read, stop)
+        stop = _stop_tokens(folder, settings)
+        return _assemble(settings, read_weights(folder, dtype), quantize, stop)
     except KeyError as missing:
         raise CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
 
@@ -70,18 +69,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return hub.read_config(folder, _DENSE + _WITH_EXPERTS, _SUPPORTED)
 
 
-def _matrix_reader(folder: Path, settings: dict[str, Any], quantize: str | None) -> matrices.Reader:
-    """Early checkpoints have their quantisation settings in a file of their own."""
-    gptq, awq = (
-        read_json(folder / f"{name}_config.json", optional=True) for name in ("quantize", "quant")
-    )
-    in_files = {"quant_method": "gptq"} | gptq if gptq else awq and {"quant_method": "awq"} | awq
-    stored = in_files | (settings.get("quantization_config") or {})
-    if settings["model_type"] in _WITH_EXPERTS and (stored or quantize):
-        raise CheckpointError("unsupported quantised experts: fused_moe takes them in floats")
-    return matrices.reader(stored, quantize)
-
-
 def _stop_tokens(folder: Path, settings: dict[str, Any]) -> tuple[int, ...]:
     generation = read_json(folder / "generation_config.json", optional=True)
     stop = (settings | generation).get("eos_token_id")
@@ -90,8 +77,8 @@ def _stop_tokens(folder: Path, settings: dict[str, Any]) -> tuple[int, ...]:
 
 def _assemble(
     settings: dict[str, Any],
-    weights: dict[str, Array],
-    read: matrices.Reader,
+    weights: dict[str, Any],
+    quantize: str | None,
     stop: tuple[int, ...],
 ) -> Model:
     kind = settings["model_type"]
@@ -101,10 +88,10 @@ def _assemble(
         prefix = f"model.layers.{index}"
 
         def joined(block: str, *names: str) -> list[Matrix]:
-            return read(weights, [f"{prefix}.{block}.{name}_proj" for name in names])
+            return matrices.take(weights, [f"{prefix}.{block}.{x}_proj" for x in names], quantize)
 
-        def stacked(count: int, *names: str) -> Array:
-            return jnp.asarray([joined(f"mlp.experts.{e}", *names)[0] for e in range(count)])
+        def stacked(count: int, *names: str) -> Any:
+            return po.stack_weights(joined(f"mlp.experts.{e}", *names)[0] for e in range(count))
 
         def mlp() -> Dense | Experts:
             if kind == "granitemoe":
@@ -124,7 +111,7 @@ def _assemble(
             **{name: weights[f"{prefix}.self_attn.{name}.weight"] for name in head_norms},
         )
 
-    if "lm_head.qweight" in weights:
+    if not isinstance(weights.get("lm_head.weight"), Array | None):
         raise CheckpointError("unsupported quantised lm_head: this example needs it in floats")
     heads = settings["num_attention_heads"]
     config = Config(

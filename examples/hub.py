@@ -8,11 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from jax import Array
 from jax.typing import DTypeLike
-from safetensors import SafetensorError
-from safetensors.flax import load_file
 from tokenizers import Tokenizer
+
+import pallas_ops as po
 
 DTYPES = {"bf16": jnp.bfloat16, "f32": jnp.float32}
 """What the scripts offer to load weights as."""
@@ -59,20 +58,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Array]:
-    files = sorted(folder.glob(_WEIGHTS))
-    if not files:
-        raise CheckpointError(f"{folder} has no {_WEIGHTS}")
-    weights: dict[str, Array] = {}
-    for file in files:
-        try:
-            for name, x in load_file(file).items():
-                if name in weights:
-                    raise CheckpointError(f"{name} is in {file} and in another file beside it")
-                weights[name] = x.astype(dtype) if name.endswith(".weight") else x
-        except SafetensorError as error:
-            raise CheckpointError(f"cannot read {file}: {error}") from error
-    return weights
+def read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Any]:
+    try:
+        return po.load_weights(folder, dtype=dtype)
+    except ValueError as error:
+        raise CheckpointError(str(error)) from error
 
 
 def read_text(file: Path) -> str:
@@ -84,6 +74,9 @@ def read_text(file: Path) -> str:
 
 def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     try:
-        return {} if optional and not file.exists() else json.loads(read_text(file))
+        value = {} if optional and not file.exists() else json.loads(read_text(file))
     except json.JSONDecodeError as error:
         raise CheckpointError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{file} must hold a JSON object, got {json.dumps(value)[:40]}")
+    return value

@@ -25,7 +25,7 @@ class Config:
     logit_scale: float = 1.0
 
 
-Matrix = Array | po.MarlinWeight | po.NVFP4Array
+Matrix = Array | po.MarlinWeight | po.NVFP4Array | po.FP8Weight | po.MXFP4Array
 """`[out, in]`, as checkpoints store them, but that a `MarlinWeight` is `[in, out]`."""
 
 
@@ -125,16 +125,6 @@ def logits(model: Model, hidden: Array) -> Array:
     return products * model.config.logit_scale
 
 
-def linear(x: Array, w: Matrix, norm: Array | None = None, eps: float = 0, **ending: Any) -> Array:
-    """`po.linear` for any kind of matrix."""
-    if not isinstance(w, po.MarlinWeight | po.NVFP4Array):
-        return po.linear(x, w, norm=norm, eps=eps, **ending)
-    x = x if norm is None else po.rms_norm(x, norm, eps=eps)
-    if isinstance(w, po.MarlinWeight):
-        return po.marlin_matmul(x, w, **ending)
-    return po.nvfp4_matmul(x, w, **ending)
-
-
 def _forward(
     model: Model,
     tokens: Array,
@@ -146,7 +136,9 @@ def _forward(
     eps, slots = model.config.eps, cache.slots(sequences, positions)
     x, layers = po.gather_rows(model.embedding, tokens) * model.config.embedding_scale, []
     for layer, (keys, values) in zip(model.layers, cache.layers, strict=True):
-        qkv = jnp.concatenate([linear(x, w, layer.attention_norm, eps) for w in layer.qkv], -1)
+        qkv = jnp.concatenate(
+            [po.linear(x, w, norm=layer.attention_norm, eps=eps) for w in layer.qkv], -1
+        )
         q, k, v, keys, values = po.split_rope_and_cache(
             qkv.reshape(len(x), -1, model.config.head_dim),
             positions,
@@ -159,7 +151,7 @@ def _forward(
             eps=eps,
         )
         heads = attend(q, k, v, keys, values).reshape(len(x), -1)
-        x = linear(heads, layer.attention_out, residual=x)
+        x = po.linear(heads, layer.attention_out, residual=x)
         x = _with_feed_forward(model.config, layer.mlp, layer.mlp_norm, x)
         layers.append((keys, values))
     return po.rms_norm(x, model.final_norm, eps=eps), cache._replace(layers=layers)
@@ -167,11 +159,9 @@ def _forward(
 
 def _with_feed_forward(config: Config, mlp: Dense | Experts, norm: Array, x: Array) -> Array:
     if isinstance(mlp, Dense):
-        if len(mlp.gate_up) == 1:
-            inner = linear(x, mlp.gate_up[0], norm, config.eps, gated=True)
-        else:
-            inner = po.silu_and_mul(*(linear(x, w, norm, config.eps) for w in mlp.gate_up))
-        return linear(inner, mlp.down, residual=x)
+        gate_up: Any = mlp.gate_up if len(mlp.gate_up) == 2 else mlp.gate_up[0]
+        inner = po.linear(x, gate_up, norm=norm, eps=config.eps, gated=True)
+        return po.linear(inner, mlp.down, residual=x)
     normed = po.rms_norm(x, norm, eps=config.eps)
     scores = po.router_gemm(normed, mlp.router)
     weights, ids = po.topk_softmax(scores, config.experts_per_token, renormalize=config.renormalize)

@@ -16,18 +16,25 @@ from pallas_ops.moe.api import (
 )
 from pallas_ops.norm.api import add_layer_norm, add_rms_norm, dual_rms_norm, layer_norm, rms_norm
 from pallas_ops.quant.api import (
+    FP8Weight,
     MarlinWeight,
+    MXFP4Array,
     NVFP4Array,
     awq_marlin_repack,
+    concatenate_weights,
     dequantize_fp8,
     dequantize_nvfp4,
     gptq_marlin_repack,
     marlin_permute_scales,
     quantize_fp8,
+    quantize_mxfp4,
     quantize_nvfp4,
+    stack_weights,
     swizzle_scales,
     unswizzle_scales,
 )
+from pallas_ops.quant.checkpoint.load import load_weights
+from pallas_ops.quant.checkpoint.save import save_weights
 from pallas_ops.quant.scalar_type import ScalarType, scalar_types
 from pallas_ops.rope.api import (
     apply_rope,
@@ -39,6 +46,7 @@ from pallas_ops.rope.api import (
 from pallas_ops.rows.api import add_type_rows, decision_features, gather_rows, to_float16
 from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
+from pallas_ops.runtime.sharding import GatherWarning
 from pallas_ops.sampling.api import (
     Verified,
     sample,
@@ -60,9 +68,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ExpertSort",
+    "FP8Weight",
     "FallbackWarning",
+    "GatherWarning",
     "HybridDecision",
     "HybridPolicy",
+    "MXFP4Array",
     "MarlinWeight",
     "NVFP4Array",
     "ScalarType",
@@ -75,6 +86,7 @@ __all__ = [
     "apply_rope_and_cache",
     "awq_marlin_repack",
     "bias_act",
+    "concatenate_weights",
     "decision_features",
     "dequantize_fp8",
     "dequantize_nvfp4",
@@ -91,6 +103,7 @@ __all__ = [
     "implementation",
     "layer_norm",
     "linear",
+    "load_weights",
     "marlin_matmul",
     "marlin_permute_scales",
     "merge_attention",
@@ -98,6 +111,7 @@ __all__ = [
     "nvfp4_matmul",
     "paged_attention",
     "quantize_fp8",
+    "quantize_mxfp4",
     "quantize_nvfp4",
     "quantize_ternary",
     "rms_norm",
@@ -105,12 +119,14 @@ __all__ = [
     "router_gemm",
     "sample",
     "sampling_probs",
+    "save_weights",
     "scalar_types",
     "shared_expert_gate",
     "silu_and_mul",
     "silu_and_mul_fp8",
     "sort_by_expert",
     "split_rope_and_cache",
+    "stack_weights",
     "swizzle_scales",
     "ternary_attention",
     "ternary_scores",

@@ -25,6 +25,24 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+GATES: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": _gelu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "gpt_oss": lambda gate: gate * jax.nn.sigmoid(1.702 * gate),
+}
+_GPT_OSS_LIMIT = 7.0
+
+
+def gated_unit(gate: Array, up: Array, activation: str, limit: float | None) -> Array:
+    """`activation(gate) * up` in f32. `limit` clamps `gate` from above, and `up` on both sides."""
+    gate, up, is_gpt_oss = gate.astype(jnp.float32), up.astype(jnp.float32), activation == "gpt_oss"
+    limit = _GPT_OSS_LIMIT if limit is None and is_gpt_oss else limit
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    return GATES[activation](gate) * (up + 1 if is_gpt_oss else up)
+
+
 def _gated(activation: Callable[[Array], Array], x: Array, up: Array | None) -> Array:
     gate, up = jnp.split(x, 2, axis=-1) if up is None else (x, up)
     return activation(gate.astype(jnp.float32)) * up.astype(jnp.float32)

@@ -3,6 +3,8 @@
 A weight has `K` rows and `N` columns of unsigned codes. A word holds them from its lowest bits up.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -84,10 +86,43 @@ def marlin_matmul(
     columns: int | None,
     gated: bool = False,
 ) -> Array:
+    y = product(x, qweight, scales, zeros, perm, rows=rows, columns=columns)
+    return finished([y], gated, residual, x.dtype)
+
+
+def product(
+    x: Array,
+    qweight: Array,
+    scales: Array,
+    zeros: Array | None,
+    perm: Array | None,
+    *,
+    rows: int | None,
+    columns: int | None,
+) -> Array:
     scales = lax.optimization_barrier(scales.astype(x.dtype))  # Or XLA may skip a rounding.
     w = _stored_rows(qweight, scales, zeros).astype(x.dtype)[:rows, :columns]
-    product = product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w))
-    return finished(product, gated, residual, x.dtype)
+    return product_in_f32(in_stored_order(x, perm), lax.optimization_barrier(w))
+
+
+def concatenate_codes(parts: Sequence[Array], widths: Sequence[int]) -> Array:
+    """The tiles of the first `widths` columns of each part, side by side and padded again."""
+    codes = _side_by_side([_from_marlin(tiles) for tiles in parts], widths)
+    return _to_marlin(codes, bits_of(parts[0])).reshape(len(parts[0]), -1, parts[0].shape[-1])
+
+
+def concatenate_scales(parts: Sequence[Array], widths: Sequence[int]) -> Array:
+    """As `concatenate_codes`, for scales or zero points."""
+    return scales_by_tile(_side_by_side([_by_column(tiles) for tiles in parts], widths))
+
+
+def _side_by_side(parts: Sequence[Array], widths: Sequence[int]) -> Array:
+    joined = jnp.concatenate([x[:, :n] for x, n in zip(parts, widths, strict=True)], 1)
+    return jnp.pad(joined, [(0, 0), (0, -sum(widths) % TILE_COLUMNS)])
+
+
+def _by_column(tiles: Array) -> Array:
+    return tiles.reshape(*tiles.shape[:2], 8, 8).mT.reshape(len(tiles), -1)
 
 
 def in_stored_order(x: Array, perm: Array | None) -> Array:
@@ -102,8 +137,7 @@ def _stored_rows(qweight: Array, scales: Array, zeros: Array | None) -> Array:
     """The padded weight in f32, which holds it exactly unless the scales are f32 too."""
 
     def of_each_code(tiles: Array) -> Array:
-        by_column = tiles.reshape(*tiles.shape[:2], 8, 8).mT.reshape(len(tiles), 1, -1)
-        return by_column.astype(jnp.float32)
+        return _by_column(tiles)[:, None].astype(jnp.float32)
 
     codes = _from_marlin(qweight)
     groups = codes.reshape(len(scales), -1, codes.shape[1]).astype(jnp.float32)

@@ -2,12 +2,13 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .activation import silu_and_mul
+from .linear import biased, finished, parts, product
 
 LARGEST = float(jnp.finfo(jnp.float32).max)
 EPSILON = 1e-20  # SGLang's 1e-10 would swamp the weights of unlikely experts that a bias chose.
@@ -19,7 +20,7 @@ _TILE_ROWS = 256
 def router_gemm(x: Array, weight: Array) -> Array:
     if x.dtype != weight.dtype:
         x, weight = x.astype(jnp.float32), weight.astype(jnp.float32)
-    return _product(x, weight)
+    return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
 
 
 def topk_softmax(
@@ -43,7 +44,14 @@ def topk_softmax(
 
 
 def grouped_topk(
-    logits: Array, bias: Array, *, k: int, num_groups: int, top_groups: int, scale: float
+    logits: Array,
+    bias: Array,
+    *,
+    k: int,
+    num_groups: int,
+    top_groups: int,
+    scale: float,
+    renormalize: bool = True,
 ) -> tuple[Array, Array]:
     logits, size = _cleaned(logits), logits.shape[-1] // num_groups
     p = jax.nn.sigmoid(logits)
@@ -53,7 +61,9 @@ def grouped_topk(
     is_kept = jnp.equal(*jnp.broadcast_arrays(_best(scores, top_groups)[..., None], group)).any(-2)
     ids = _best(jnp.where(is_kept, keys, -jnp.inf), k)
     weights = jnp.take_along_axis(p, ids, -1)
-    return weights / (weights.sum(-1, keepdims=True) + EPSILON) * scale, ids
+    if renormalize:
+        weights /= weights.sum(-1, keepdims=True) + EPSILON
+    return weights * scale, ids
 
 
 def sort_by_expert(ids: Array, *, num_experts: int) -> tuple[Array, ...]:
@@ -73,35 +83,67 @@ def shared_expert_gate(shared: Array, x: Array, weight: Array) -> Array:
     return (shared.astype(jnp.float32) * jax.nn.sigmoid(logit)[..., None]).astype(shared.dtype)
 
 
-def grouped_matmul(x: Array, weights: Array, group_sizes: Array) -> Array:
-    return _grouped_product(x, weights, group_sizes).astype(x.dtype)
+def grouped_matmul(
+    x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
+) -> Array:
+    def of_one_item(x: Array, sizes: Array) -> Array:
+        return _grouped_product(x, weights, sizes, quantize_input).astype(x.dtype)
+
+    return jnp.vectorize(of_one_item, signature="(m,k),(e)->(m,n)")(x, group_sizes)
 
 
 def fused_moe(
-    x: Array, weights: Array, ids: Array, gate_up: Array, down: Array, experts: Array
+    x: Array,
+    weights: Array,
+    ids: Array,
+    gate_up: Any,
+    down: Any,
+    experts: Array,
+    gate_up_bias: Any = None,
+    down_bias: Array | None = None,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    quantize_input: bool = False,
 ) -> Array:
-    """`experts` has the consecutive ids of the experts in `gate_up` and `down`."""
+    """`experts` has the consecutive ids of the experts in `gate_up` and `down`.
+
+    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too.
+    """
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
     local = ids.reshape(-1, k) - experts[0]
     counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))
-    hidden = silu_and_mul(_grouped_product(tokens[token], gate_up, counts), None)
-    y = grouped_matmul(hidden.astype(x.dtype), down, counts)
+
+    def project(rows: Array, matrices: Any, bias: Any) -> list[Array]:
+        products = [
+            _grouped_product(rows, part, counts, quantize_input) for part in parts(matrices)
+        ]
+        return biased(products, jax.tree.map(lambda stack: stack[expert], bias))
+
+    products = project(tokens[token], gate_up, gate_up_bias)
+    hidden = finished(products, activation != "relu2", None, x.dtype, activation, limit)
+    [y] = project(hidden, down, down_bias)
     place = jnp.where(expert < 0, y.shape[0], token * k + slot)
     y = jnp.zeros_like(y).at[place].set(y, mode="drop").reshape(*ids.shape, x.shape[-1])
     is_here = ((local >= 0) & (local < len(experts))).reshape(ids.shape)
     weights = jnp.where(is_here, weights.astype(jnp.float32), 0)
-    return (weights[..., None] * y.astype(jnp.float32)).sum(-2).astype(x.dtype)
+    return (weights[..., None] * y).sum(-2).astype(x.dtype)
 
 
-@partial(jnp.vectorize, signature="(m,k),(e,n,k),(e)->(m,n)")
-def _grouped_product(x: Array, weights: Array, group_sizes: Array) -> Array:
+def _grouped_product(x: Array, weights: Any, group_sizes: Array, quantize_input: bool) -> Array:
     """Each group is padded to whole tiles, and a loop multiplies each tile by its group's matrix.
 
     `lax.ragged_dot` would take memory for every row in every group, and read every matrix.
     """
-    rows, groups = x.shape[0], len(weights)
+
+    @jax.checkpoint
+    def multiply(tile: tuple[Array, Any]) -> Array:
+        matrix = jax.tree.map(lambda stack: stack[tile[1]], weights)
+        return product(tile[0], matrix, quantize_input=quantize_input)
+
+    rows, groups = x.shape[0], len(group_sizes)
     if rows == 0:
-        return jnp.zeros((0, weights.shape[1]), jnp.float32)
+        return multiply((jnp.zeros((1, x.shape[1]), x.dtype), 0))[:0]
     tile_rows = min(math.ceil(rows / groups), _TILE_ROWS) if isinstance(rows, int) else 16
     tiles = 1 + (rows - 1 + (jax.core.min_dim(groups, rows) - 1) * (tile_rows - 1)) // tile_rows
 
@@ -114,13 +156,8 @@ def _grouped_product(x: Array, weights: Array, group_sizes: Array) -> Array:
 
     padded = jnp.zeros_like(x, shape=(tiles * tile_rows, x.shape[1])).at[place].set(x, mode="drop")
     owners = jnp.full(tiles, group[0]).at[place // tile_rows].set(group, mode="drop")
-    multiply = jax.checkpoint(lambda tile: _product(tile[0], weights[tile[1]]))
     y = lax.map(multiply, (padded.reshape(tiles, tile_rows, -1), owners))
     return y.reshape(padded.shape[0], -1).at[place].get(mode="fill", fill_value=0)
-
-
-def _product(x: Array, weight: Array) -> Array:
-    return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
 
 
 def _cleaned(logits: Array) -> Array:

@@ -28,16 +28,16 @@ def quantize_nvfp4(x: Array, global_scale: Array) -> tuple[Array, Array]:
     wanted = global_scale * lax.optimization_barrier(jnp.abs(blocks).max(-1) * (1 / E2M1_MAX))
     scales = lax.optimization_barrier(jnp.minimum(wanted, E4M3_MAX).astype(jnp.float8_e4m3fn))
     one, rounded = jnp.float32(1), scales.astype(jnp.float32)[..., None]
-    codes = _to_e2m1(blocks * divide(one, rounded * divide(one, global_scale)))
-    pairs = jnp.where(rounded > 0, codes, 0).reshape(*rows, width // 2, 2)
-    return pairs[..., 0] | pairs[..., 1] << 4, scales
+    codes = to_e2m1(blocks * divide(one, rounded * divide(one, global_scale)))
+    return pack_codes(jnp.where(rounded > 0, codes, 0).reshape(x.shape)), scales
 
 
 def dequantize_nvfp4(
     packed: Array, scales: Array, global_scale: Array, *, dtype: DTypeLike
 ) -> Array:
-    codes = jnp.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape, BLOCK)
-    y = _from_e2m1(codes) * divide(scales.astype(jnp.float32), global_scale)[..., None]
+    """`global_scale` is a scalar, or has as many axes as `scales` and broadcasts to them."""
+    values = unpack_values(packed).reshape(*scales.shape, BLOCK)
+    y = values * divide(scales.astype(jnp.float32), global_scale)[..., None]
     return y.reshape(*packed.shape[:-1], 2 * packed.shape[-1]).astype(dtype)
 
 
@@ -50,9 +50,13 @@ def nvfp4_matmul(
     *,
     gated: bool = False,
 ) -> Array:
-    """A code times its scale is exact in either half, so only the result is rounded."""
-    w = dequantize_nvfp4(packed, scales, jnp.float32(1), dtype=x.dtype)
-    return finished(product_in_f32(x, w.T) / global_scale, gated, residual, x.dtype)
+    return finished([product(x, packed, scales, global_scale)], gated, residual, x.dtype)
+
+
+def product(x: Array, packed: Array, scales: Array, global_scale: Array) -> Array:
+    """A code times its scale is exact in either half. `global_scale` may be one for each row."""
+    y = product_in_f32(x, dequantize_nvfp4(packed, scales, jnp.float32(1), dtype=x.dtype).T)
+    return y / jnp.broadcast_to(global_scale.ravel(), y.shape)
 
 
 def swizzle_scales(scales: Array) -> Array:
@@ -71,7 +75,7 @@ def unswizzle_scales(swizzled: Array, *, rows: int, columns: int) -> Array:
     return tiles.reshape(swizzled.shape)[..., :rows, :columns]
 
 
-def _to_e2m1(x: Array) -> Array:
+def to_e2m1(x: Array) -> Array:
     """The nearest code, and on a tie the even one."""
     codes = jnp.signbit(x).astype(jnp.uint8) << 3
     for code in range(1, len(_MAGNITUDES)):
@@ -80,7 +84,15 @@ def _to_e2m1(x: Array) -> Array:
     return codes
 
 
-def _from_e2m1(codes: Array) -> Array:
+def pack_codes(codes: Array) -> Array:
+    pairs = codes.reshape(*codes.shape[:-1], codes.shape[-1] // 2, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4
+
+
+def unpack_values(packed: Array) -> Array:
+    """The f32 values of the codes, before any scale."""
+    width = 2 * packed.shape[-1]
+    codes = jnp.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], width)
     magnitudes = (jnp.full(codes.shape, x, jnp.float32) for x in _MAGNITUDES)
     magnitude = lax.select_n((codes & 7).astype(jnp.int32), *magnitudes)
     return jnp.where(codes < 8, magnitude, -magnitude)

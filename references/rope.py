@@ -1,5 +1,7 @@
 """Rotary position embedding from a table of cosines and sines, and the writes to a KV cache."""
 
+import itertools
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -74,7 +76,7 @@ def apply_rope_and_cache(
 
 
 def split_rope_and_cache(
-    qkv: Array,
+    qkv: Array | tuple[Array, Array, Array],
     positions: Array,
     cache: Array,
     k_cache: Array,
@@ -88,8 +90,7 @@ def split_rope_and_cache(
     eps: float = 1e-6,
     interleaved: bool = False,
 ) -> tuple[Array, ...]:
-    heads, kv_heads = qkv.shape[-2], k_cache.shape[-2]
-    q, k, v = jnp.split(qkv, [heads - 2 * kv_heads, heads - kv_heads], axis=-2)
+    q, k, v = qkv if isinstance(qkv, tuple) else split_heads(qkv, k_cache.shape[-2])
     q, k = (
         x if weight is None else rms_norm(x.astype(jnp.float32), weight, eps=eps)
         for x, weight in ((q, q_norm), (k, k_norm))
@@ -107,4 +108,10 @@ def split_rope_and_cache(
         v_scale,
         interleaved=interleaved,
     )
-    return q.astype(qkv.dtype), k.astype(qkv.dtype), v, *caches
+    return q.astype(v.dtype), k.astype(v.dtype), v, *caches
+
+
+def split_heads(qkv: Array, kv_heads: int) -> tuple[Array, ...]:
+    heads = qkv.shape[-2]
+    edges = 0, heads - 2 * kv_heads, heads - kv_heads, heads
+    return tuple(qkv[..., start:stop, :] for start, stop in itertools.pairwise(edges))

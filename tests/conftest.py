@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(items):
 
     def applies(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        kind = given["case"].kernel if "case" in given else getattr(item.module, "KERNEL", "pallas")
+        kind = getattr(given.get("case"), "kernel", getattr(item.module, "KERNEL", "pallas"))
         name = given.get("kernel") or given.get("implementation")
         return name not in {k.values[0] for k in _EVERY_KERNEL if k not in _KERNELS[kind]}
 

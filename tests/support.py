@@ -4,6 +4,7 @@ import gc
 import inspect
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -158,3 +159,26 @@ def ops():
 
 def is_on_tensor_cores(case):
     return case.op.__name__.endswith(("matmul", "linear", "attention", "moe"))
+
+
+QUANTIZERS = {
+    "int4": lambda w: po.MarlinWeight.quantize(w.T, group_size=32),
+    "int8 by channel": lambda w: po.MarlinWeight.quantize(w.T, bits=8, group_size=None),
+    "nvfp4": po.quantize_nvfp4,
+    "mxfp4": po.quantize_mxfp4,
+    "fp8 blocks": partial(po.FP8Weight.quantize, block=(64, 64)),
+    "fp8 by channel": partial(po.FP8Weight.quantize, block=None),
+}
+"""Each takes an `[N, K]` matrix."""
+
+
+def values(weight):
+    """The f32 `[..., N, K]` matrix of a weight of any type."""
+    w = np.asarray(weight.dequantize(jnp.float32) if hasattr(weight, "dequantize") else weight)
+    return np.float32(w.mT if isinstance(weight, po.MarlinWeight) else w)
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / np.linalg.norm(want)

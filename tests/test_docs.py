@@ -12,7 +12,15 @@ from benchmarks.suites import SUITES
 from pallas_ops.check.cases import CASES
 
 ROOT = Path(__file__).parents[1]
-API_PAGES = "api.md", "attention.md", "formats.md", "moe.md", "ternary.md"
+API_PAGES = (
+    "api.md",
+    "attention.md",
+    "checkpoints.md",
+    "formats.md",
+    "sharding.md",
+    "moe.md",
+    "ternary.md",
+)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ MAY_IMPORT = {
     "runtime": set(),
     "mosaic": {"runtime", "references"},
     "ffi": {"runtime"},
-    "gemm": BASE | {"quant"},
-    "moe": BASE | {"gemm"},
+    "gemm": BASE | {"quant", "norm"},
+    "moe": BASE | {"gemm", "quant"},
     "ternary": BASE | {"attention"},
 }
 

@@ -26,7 +26,7 @@ def _axes(caches: str, cu_seqlens: Any, more: str, return_lse: bool) -> str:
 
 def _paged_axes(q: Any, k_cache: Any, *others: Any, return_lse: bool, **options: Any) -> str:
     heads = arguments.kv_head_axis(k_cache)
-    return _axes(f"...ps{heads}d, ...ps{heads}e", others[3], ", H, , , ...{rows}x", return_lse)
+    return _axes(f"...ps{heads}d!, ...ps{heads}e!", others[3], ", H, , , ...{rows}x", return_lse)
 
 
 _PAGED = Op(
@@ -130,7 +130,7 @@ _MLA = Op(
             architectures=HOPPER_ONLY,
         ),
     ),
-    axes=lambda *arrays, return_lse, **_: _axes("...psd", arrays[4], "", return_lse),
+    axes=lambda *arrays, return_lse, **_: _axes("...psd!", arrays[4], "", return_lse),
 )
 
 

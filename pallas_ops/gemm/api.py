@@ -1,80 +1,89 @@
 """The public functions of the GEMM family."""
 
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import grouped_sm90
-from pallas_ops.gemm.formats import half, marlin, nvfp4
-from pallas_ops.mosaic.sm90 import refuses_f32
-from pallas_ops.quant.api.marlin_weight import MarlinWeight, checked_marlin
-from pallas_ops.quant.api.nvfp4 import NVFP4Array, checked_nvfp4
+from pallas_ops.gemm import arguments, dense, grouped_sm90
+from pallas_ops.quant.api import MarlinWeight, NVFP4Array
+from pallas_ops.quant.api.weight import WeightLike, shape_of, signature, splits, unwrapped
 from pallas_ops.references import linear as linear_references
-from pallas_ops.references import marlin as marlin_references
 from pallas_ops.references import moe as moe_references
-from pallas_ops.references import nvfp4 as nvfp4_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY
 
-_on_hopper = partial(Kernel, "pallas", refuses=refuses_f32, architectures=HOPPER_ONLY)
+
+def _linear_axes(
+    x: Any, weights: Sequence[Any], norm: Any, residual: Any, bias: Any, **options: Any
+) -> str:
+    """N is whole where a gate lies beside its up, and K where a whole sum is needed."""
+    is_linear = not options["gated"] and options["activation"] == "silu" and norm is None
+    is_joined = options["gated"] and len(weights) == 1
+    n = "N" if all(splits(w)[0] for w in weights) and not is_joined else "_"
+    k = "K" if all(splits(w)[1] for w in weights) and is_linear else "_"
+    biases = ", ".join([f"{n}+"] * len(bias or [None]))
+    return f"...{k}, {signature(weights, '', n, k)}, {k}, ...{n}+, {biases} -> ...{n}"
 
 
-def _linear_axes(x: Any, weight: Any, norm: Any, residual: Any, *, gated: bool, eps: float) -> str:
-    k = "K" if norm is None and residual is None and not gated else "k"
-    rows, n = "gn" if gated else "NN"
-    return f"...{k}, {rows}{k}, {k}, ...{n} -> ...{n}"
-
-
-_LINEAR = Op(linear_references.linear, (_on_hopper(half.linear, loses=half.loses),), _linear_axes)
+_LINEAR = Op(
+    linear_references.linear,
+    (Kernel("pallas", dense.linear, dense.refuses, dense.loses, architectures=HOPPER_ONLY),),
+    _linear_axes,
+)
 
 
 def linear(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: WeightLike | tuple[WeightLike, WeightLike],
+    bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     *,
     norm: ArrayLike | None = None,
+    norm_offset: float = 0.0,
     eps: float = 1e-6,
     gated: bool = False,
+    activation: str = "silu",
+    limit: float | None = None,
     residual: ArrayLike | None = None,
+    quantize_input: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`x @ weight.T`, summed in f32.
+    """`x @ weight.T + bias`, summed in f32, for a weight of any type.
 
     Args:
       x: `[..., K]`.
-      weight: `[N, K]`, with the dtype of `x`.
+      weight: `[N, K]` with the dtype of `x`, or a quantised weight. A pair `(gate, up)` is gated,
+        and unlike a joined one can be sharded along N.
+      bias: `[N]`, or a pair.
       norm: `[K]`, with that dtype. Multiply `rms_norm(x, norm, eps=eps)` instead of `x`.
-      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
-      residual: Add this, which has the shape and dtype of the result, before rounding.
+      norm_offset: The norm's `weight_offset`, which is 1 for Gemma.
+      gated: The product is `[gate | up]`. Return `activation(gate) * up`, `[..., N / 2]`.
+      activation: The gate's: "silu", "gelu", "gelu_tanh" or "gpt_oss". "relu2" takes no gate, and
+        gives `max(product, 0) ** 2`.
+      limit: Clamp the gate from above, and the up on both sides. For "gpt_oss" it is 7 by default.
+      residual: Add this, which has the shape and dtype of the result, last.
+      quantize_input: For an `FP8Weight`, round `x` to FP8 too (W8A8), which moves results by 2-3%.
     """
-    check = Check("linear")
-    x = check.floats("x", x)
-    weight = check.floats("weight", weight, dtypes=[x.dtype])
-    fits = weight.shape[1:] == x.shape[-1:] and weight.size > 0
-    needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
-    check.that(fits, "weight", needs, weight.shape)
-    if norm is not None:
-        norm = check.floats("norm", norm, shape=x.shape[-1:], dtypes=[x.dtype])
-    gated, residual = _checked_epilogue(check, x, len(weight), gated, residual)
-    options = {"gated": gated, "eps": check.number("eps", eps, at_least=0)}
-    return dispatch(_LINEAR, x, weight, norm, residual, **options, implementation=implementation)
+    return _linear(
+        _LINEAR,
+        x,
+        weight,
+        bias,
+        norm=norm,
+        norm_offset=norm_offset,
+        eps=eps,
+        gated=gated,
+        activation=activation,
+        limit=limit,
+        residual=residual,
+        quantize_input=quantize_input,
+        implementation=implementation,
+    )
 
 
-def _marlin_axes(*arrays: Any, group_size: int | None, rows: Any, columns: Any, gated: bool) -> str:
-    """K and N may be split unless the weight is gated, or padded or reordered along them.
-
-    Nor may K with a residual, which each shard would add.
-    """
-    is_whole = rows or gated or arrays[-1] is not None
-    k, tiles, group = "kag" if is_whole else "KKK" if group_size else "KKg"
-    n, strips = "nb" if columns or gated else "NN"
-    by_group = f"{group}{strips}c"
-    return f"...{k}, {tiles}{strips}w, {by_group}, {by_group}, k, ...{n} -> ...{n}"
-
-
-_MARLIN = Op(marlin_references.marlin_matmul, (_on_hopper(marlin.marlin_matmul),), _marlin_axes)
+_MARLIN = replace(_LINEAR, name="marlin_matmul")
 
 
 def marlin_matmul(
@@ -85,37 +94,17 @@ def marlin_matmul(
     residual: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`x @ W` in the dtype of `x`, summed in f32 in a fixed order.
+    """`x @ W`, which is `linear` for a `[K, N]` `MarlinWeight`.
 
     `W` is `weight.dequantize(x.dtype)`, with the scales first rounded to that dtype too.
-
-    Args:
-      x: `[..., K]`. The kernel takes bf16 and f16.
-      weight: `[K, N]`.
-      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
-      residual: Add this, which has the shape and dtype of the result, before rounding.
     """
-    check = Check("marlin_matmul")
-    check.instance("weight", weight, MarlinWeight)
-    x, (arrays, shape) = check.floats("x", x), checked_marlin(check, weight)
-    needs = f"have {shape[0]} columns, for a weight of shape {shape}"
-    check.that(x.shape[-1] == shape[0], "x", needs, f"shape {x.shape}")
-    options = {name: getattr(weight, name) for name in ("group_size", "rows", "columns")}
-    options["gated"], residual = _checked_epilogue(check, x, shape[1], gated, residual)
-    return dispatch(_MARLIN, x, *arrays, residual, **options, implementation=implementation)
+    Check(_MARLIN.name).instance("weight", unwrapped(weight), MarlinWeight)
+    return _linear(
+        _MARLIN, x, weight, gated=gated, residual=residual, implementation=implementation
+    )
 
 
-def _nvfp4_axes(*arrays: Any, gated: bool) -> str:
-    k, codes, scales = "KKK" if arrays[-1] is None and not gated else "kps"
-    rows, n = "gn" if gated else "NN"
-    return f"...{k}, {rows}{codes}, {rows}{scales}, , ...{n} -> ...{n}"
-
-
-_NVFP4 = Op(
-    nvfp4_references.nvfp4_matmul,
-    (_on_hopper(nvfp4.nvfp4_matmul),),
-    axes=_nvfp4_axes,
-)
+_NVFP4 = replace(_LINEAR, name="nvfp4_matmul")
 
 
 def nvfp4_matmul(
@@ -126,30 +115,60 @@ def nvfp4_matmul(
     residual: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`x @ W.T` in the dtype of `x`, summed in f32 in a fixed order. `x` is not quantised.
-
-    Args:
-      x: `[..., K]`. The kernel takes bf16 and f16.
-      weight: `[N, K]`. Its scales are copied on each call if they are swizzled, or if K is no
-        multiple of 256.
-      gated: Take `silu_and_mul` of the product, `[..., N / 2]`, before rounding.
-      residual: Add this, which has the shape and dtype of the result, before rounding.
-    """
-    check = Check("nvfp4_matmul")
-    x, arrays = check.floats("x", x), checked_nvfp4(check, "weight", weight)
-    fits = weight.shape[1:] == x.shape[-1:] and 0 not in weight.shape
-    needs = f"have shape [N, {x.shape[-1]}] and not be empty, for x of shape {x.shape}"
-    check.that(fits, "weight", needs, weight.shape)
-    gated, residual = _checked_epilogue(check, x, weight.shape[0], gated, residual)
-    return dispatch(_NVFP4, x, *arrays, residual, gated=gated, implementation=implementation)
+    """`x @ W.T`, which is `linear` for an `[N, K]` `NVFP4Array`. `x` is not quantised."""
+    Check(_NVFP4.name).instance("weight", unwrapped(weight), NVFP4Array)
+    return _linear(_NVFP4, x, weight, gated=gated, residual=residual, implementation=implementation)
 
 
-def checked_matrices(check: Check, name: str, value: ArrayLike, x: Array) -> Array:
-    matrices = check.floats(name, value, dtypes=[x.dtype])
-    fits = matrices.ndim == 3 and matrices.shape[2] == x.shape[-1] and matrices.size > 0
-    needs = f"be [experts, out, {x.shape[-1]}], and not empty"
-    check.that(fits, name, needs, f"shape {matrices.shape}")
-    return matrices
+def _linear(
+    op: Op,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    norm: Any = None,
+    norm_offset: float = 0.0,
+    eps: float = 1e-6,
+    gated: bool,
+    activation: str = "silu",
+    limit: float | None = None,
+    residual: Any,
+    quantize_input: bool = False,
+    implementation: Implementation | None,
+) -> Array:
+    check = Check(op.name)
+    x, norm_offset = check.floats("x", x), check.number("norm_offset", norm_offset)
+    weights = arguments.one_or_pair(check, "weight", weight, x, rank=2)
+    gated = check.flag("gated", gated) or len(weights) == 2
+    rows = shape_of(weights[0])[0] * len(weights)
+    check.that(not gated or rows % 2 == 0, "weight", "have an even N to be gated", rows)
+    check.that(norm is not None or not norm_offset, "norm_offset", "come with norm", norm_offset)
+    if norm is not None:
+        norm = check.floats("norm", norm, shape=x.shape[-1:], dtypes=[x.dtype])
+    if residual is not None:
+        shape = *x.shape[:-1], rows // (1 + gated)
+        residual = check.floats("residual", residual, shape=shape, dtypes=[x.dtype])
+    return dispatch(
+        op,
+        x,
+        weights,
+        norm,
+        residual,
+        arguments.biases(check, "bias", bias, weights),
+        gated=gated,
+        eps=check.number("eps", eps, at_least=0),
+        norm_offset=norm_offset,
+        **arguments.activation(check, activation, limit, gated=gated),
+        quantize_input=arguments.quantizes_input(check, quantize_input, weights),
+        implementation=implementation,
+    )
+
+
+def _grouped_axes(x: Any, weights: Any, group_sizes: Any, *, quantize_input: bool) -> str:
+    n, k = (
+        label if is_split else "_" for label, is_split in zip("NK", splits(weights), strict=True)
+    )
+    return f"...m{k}, {signature([weights], 'e', n, k)}, ...e -> ...m{n}"
 
 
 _GROUPED_MATMUL = Op(
@@ -159,15 +178,16 @@ _GROUPED_MATMUL = Op(
             "pallas", grouped_sm90.grouped_matmul, grouped_sm90.refuses, architectures=HOPPER_ONLY
         ),
     ),
-    axes="...mK, eNK, ...e -> ...mN",
+    _grouped_axes,
 )
 
 
 def grouped_matmul(
     x: ArrayLike,
-    weights: ArrayLike,
+    weights: WeightLike,
     group_sizes: ArrayLike,
     *,
+    quantize_input: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
     """`x[rows of group e] @ weights[e].T`, for groups of consecutive rows.
@@ -176,23 +196,18 @@ def grouped_matmul(
 
     Args:
       x: `[..., M, K]`. The result is `[..., M, N]`.
-      weights: `[E, N, K]`, with the dtype of `x`.
+      weights: `[E, N, K]` with the dtype of `x`, or a stack of quantised weights.
       group_sizes: `[..., E]`. A negative size counts as 0, and the groups end at row M.
+      quantize_input: As for `linear`.
     """
     check = Check("grouped_matmul")
     x = check.floats("x", x, min_rank=2)
-    weights = checked_matrices(check, "weights", weights, x)
-    sizes = check.integers("group_sizes", group_sizes, shape=(*x.shape[:-2], len(weights)))
-    return dispatch(_GROUPED_MATMUL, x, weights, sizes, implementation=implementation)
-
-
-def _checked_epilogue(
-    check: Check, x: Array, columns: int, gated: Any, residual: Any
-) -> tuple[bool, Array | None]:
-    """Checks the arguments that say what the epilogue does."""
-    gated = check.flag("gated", gated)
-    check.that(not gated or columns % 2 == 0, "weight", "have an even N to be gated", columns)
-    if residual is not None:
-        shape = *x.shape[:-1], columns // (1 + gated)
-        residual = check.floats("residual", residual, shape=shape, dtypes=[x.dtype])
-    return gated, residual
+    stack = arguments.experts(check, "weights", weights, x)
+    return dispatch(
+        _GROUPED_MATMUL,
+        x,
+        stack,
+        check.integers("group_sizes", group_sizes, shape=(*x.shape[:-2], stack.shape[0])),
+        quantize_input=arguments.quantizes_input(check, quantize_input, [stack]),
+        implementation=implementation,
+    )

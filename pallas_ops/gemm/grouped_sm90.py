@@ -29,19 +29,25 @@ from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import AccumulatorRef, Ref
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.quant.api.weight import QuantizedWeight
 
 MAX_GROUPS = 2048
 
 
-def refuses(x: Array, weights: Array, group_sizes: Array) -> str | None:
+def refuses_quantized(*weights: Any) -> str | None:
+    kinds = (type(weight).__name__ for weight in weights if isinstance(weight, QuantizedWeight))
+    return next((f"the kernel takes experts in bf16 or f16, not as {kind}" for kind in kinds), None)
+
+
+def refuses(x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool) -> str | None:
     if x.shape[-2] >= 2**30:
         return "the kernel takes fewer than 2**30 rows"
     if weights.shape[0] > MAX_GROUPS:
         return f"the kernel takes up to {MAX_GROUPS:,} experts"
-    return sm90.refuses_f32(x)
+    return refuses_quantized(weights) or sm90.refuses_f32(x)
 
 
-def grouped_matmul(x: Array, weights: Array, group_sizes: Array) -> Array:
+def grouped_matmul(x: Array, weights: Array, group_sizes: Array, *, quantize_input: bool) -> Array:
     sizes = group_sizes.reshape(-1, len(weights))
     y = grouped_gemm("grouped_matmul", x.reshape(-1, x.shape[-1]), weights, sizes, fills=True)
     return y.reshape(*x.shape[:-1], -1)

@@ -1,42 +1,91 @@
 """A whole layer of experts: a sort, two grouped matmuls and a weighted sum.
 
 The first matmul gathers its tokens as it reads them, and gates its results as it writes them. The
-second writes a token's results side by side, where they are added in the order of its slots.
+second writes a token's results side by side, where they are added in the order of its slots. XLA
+applies biases, and any gate but a plain SiLU, between the launches.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.gemm.grouped_sm90 import grouped_gemm
+from pallas_ops.gemm.grouped_sm90 import grouped_gemm, refuses_quantized
 from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic import sm90
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
+from pallas_ops.references.linear import biased, finished
 from pallas_ops.runtime import Padding
 
 
-def refuses(x: Array, weights: Array, ids: Array, gate_up: Array, *_: Any) -> str | None:
+def refuses(
+    x: Array, weights: Array, ids: Array, gate_up: Sequence[Any], down: Any, *_: Any, **options: Any
+) -> str | None:
     if ids.size >= 2**30:
         return "the kernel takes fewer than 2**30 ids"
-    return sm90.refuses_f32(x) or too_many(gate_up.shape[0])
+    return refuses_quantized(*gate_up, down) or sm90.refuses_f32(x) or too_many(down.shape[0])
 
 
 def fused_moe(
-    x: Array, weights: Array, ids: Array, gate_up: Array, down: Array, experts: Array
+    x: Array,
+    weights: Array,
+    ids: Array,
+    gate_up: Sequence[Array],
+    down: Array,
+    experts: Array,
+    gate_up_bias: Any,
+    down_bias: Array | None,
+    *,
+    activation: str,
+    limit: float | None,
+    quantize_input: bool,
 ) -> Array:
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
     sizes, _, (sources, targets) = sort(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), experts
     )
-    hidden = grouped_gemm("moe_gate_up", tokens, gate_up, sizes, sources=sources[0], is_gated=True)
+
+    def of_sorted_rows(by_slot: Array) -> Array:
+        return by_slot.ravel().take(targets[0], mode="clip")
+
+    def of_experts(stack: Array, which: Array) -> Array:
+        return stack.take(which - experts[0], axis=0, mode="clip")
+
+    project = partial(grouped_gemm, "moe_gate_up", tokens, sizes=sizes, sources=sources[0])
+    if (len(gate_up), gate_up_bias, activation, limit) == (1, None, "silu", None):
+        hidden = project(gate_up[0], is_gated=True)
+    else:
+        bias = jax.tree.map(partial(of_experts, which=of_sorted_rows(ids)), gate_up_bias)
+        products = biased([project(part).astype(jnp.float32) for part in gate_up], bias)
+        hidden = finished(products, activation != "relu2", None, x.dtype, activation, limit)
+
+    early: Array | float = 1.0
+    if x.dtype == jnp.float16:
+        early = _early_part(weights)
+        hidden, weights = (hidden * of_sorted_rows(early)[:, None]).astype(x.dtype), weights / early
     y = grouped_gemm("moe_down", hidden, down, sizes, targets=targets[0])
+    if down_bias is not None:
+        bias = of_experts(down_bias, ids.ravel()) * jnp.reshape(early, (-1, 1))
+        y = (y.astype(jnp.float32) + bias).astype(x.dtype)
     return _combine(Rows.like(x), y, weights, ids, experts)
+
+
+def _early_part(weights: Array) -> Array:
+    """The power of two, up to 1, that is just below each routing weight's magnitude.
+
+    An expert's result may fit f16 only once it is weighted, so its activations take this factor
+    beforehand, which rounds nothing.
+    """
+    magnitudes = jnp.abs(weights).astype(jnp.float32).clip(2.0**-24, 1)
+    exponents = lax.bitcast_convert_type(magnitudes, jnp.int32) & 0x7F800000
+    return lax.bitcast_convert_type(exponents, jnp.float32)
 
 
 def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array) -> Array:

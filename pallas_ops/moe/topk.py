@@ -89,7 +89,14 @@ def topk_softmax(
 
 
 def grouped_topk(
-    logits: Array, bias: Array, *, k: int, num_groups: int, top_groups: int, scale: float
+    logits: Array,
+    bias: Array,
+    *,
+    k: int,
+    num_groups: int,
+    top_groups: int,
+    renormalize: bool,
+    scale: float,
 ) -> list[Array]:
     count = logits.shape[-1]
     size = count // num_groups
@@ -115,7 +122,7 @@ def grouped_topk(
             keys[i] = [jnp.where(is_kept, key, _OUT) for key in group_keys]
         ids = _best([*itertools.chain(*keys)], [*itertools.chain(*groups)], k, filler=count)
         weights = list(map(p, ids))
-        factor = scale / (warp_sums(total(weights)) + EPSILON)
+        factor = scale / (warp_sums(total(weights)) + EPSILON) if renormalize else scale
         return [weight * factor for weight in weights], ids
 
     return _for_each_token("grouped_topk", choose, logits, bias, k)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_ops.references import rope as references
@@ -15,7 +16,7 @@ from pallas_ops.rope.frequencies import frequencies
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS, FP8
 from pallas_ops.runtime.padding import real_rows
-from pallas_ops.runtime.sharding import merge_leading
+from pallas_ops.runtime.sharding import gathered, merge_leading
 
 
 def rope_cache(
@@ -120,7 +121,7 @@ def apply_rope(
 _APPLY_ROPE_AND_CACHE = Op(
     references.apply_rope_and_cache,
     (Kernel("pallas", kernels.apply_rope_and_cache, refuses=kernels.unsupported),),
-    axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd, ...sKe, ...t, , "
+    axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd!, ...sKe!, ...t, , "
     "-> ...tQd, ...tKd, ...sKd, ...sKe",
     pad_with=(0, 1),
 )
@@ -190,14 +191,14 @@ def apply_rope_and_cache(
 _SPLIT_ROPE_AND_CACHE = Op(
     references.split_rope_and_cache,
     (Kernel("pallas", kernels.split_rope_and_cache, refuses=kernels.unsupported_split),),
-    axes="...thd, ...t, pr, ...skd, ...skd, ...t, d, d, , "
-    "-> ...tqd, ...tkd, ...tkd, ...skd, ...skd",
+    axes="...tQd, ...tKd, ...tKd, ...t, pr, ...sKd!, ...sKd!, ...t, d, d, , "
+    "-> ...tQd, ...tKd, ...tKd, ...sKd, ...sKd",
     pad_with=(None, None, None),
 )
 
 
 def split_rope_and_cache(
-    qkv: ArrayLike,
+    qkv: ArrayLike | tuple[ArrayLike, ArrayLike, ArrayLike],
     positions: ArrayLike,
     cache: ArrayLike,
     k_cache: ArrayLike,
@@ -220,7 +221,8 @@ def split_rope_and_cache(
     It is one launch, where splitting the result of a joined projection first would copy each part.
 
     Args:
-      qkv: `[..., tokens, heads + 2 * kv_heads, dim]`. The caches say what `kv_heads` is.
+      qkv: `[..., tokens, heads + 2 * kv_heads, dim]`. The caches say what `kv_heads` is. Under
+        tensor parallelism give a tuple `(q, k, v)`, whose heads are split as the caches' are.
       q_norm: `[dim]`, the weight of a norm of each query head, as in Qwen3. `k_norm` is the keys'.
       num_rows: The run-time count of real tokens. The others write nothing, and come back as zeros,
         or as in `out`.
@@ -229,16 +231,13 @@ def split_rope_and_cache(
       `q` and `k`, rotated, then `v` and both caches.
     """
     check = Check("split_rope_and_cache")
-    qkv = check.floats("qkv", qkv, min_rank=2)
-    *tokens, heads, dim = qkv.shape
     kv_heads = check.floats("k_cache", k_cache, min_rank=3, dtypes=FLOATS + FP8).shape[-2]
-    needs = f"have query heads beside the {kv_heads} key and {kv_heads} value heads of the caches"
-    check.that(heads > 2 * kv_heads, "qkv", needs, f"shape {qkv.shape}")
-    counts = heads - 2 * kv_heads, kv_heads, kv_heads
+    heads = _split_heads(check, qkv, kv_heads)
+    dim = heads[0].shape[-1]
     return _with_caches(
         _SPLIT_ROPE_AND_CACHE,
-        [qkv],
-        _angles(check, qkv, positions, cache),
+        [heads],
+        _angles(check, heads[0], positions, cache),
         _caches(check, k_cache, v_cache, (kv_heads, dim), (kv_heads, dim)),
         slots,
         None if q_norm is None else check.floats("q_norm", q_norm, shape=[dim]),
@@ -246,7 +245,7 @@ def split_rope_and_cache(
         check.scalar("k_scale", k_scale),
         check.scalar("v_scale", v_scale),
         layer=layer,
-        results=[ShapeDtypeStruct((*tokens, count, dim), qkv.dtype) for count in counts],
+        results=heads,
         eps=check.number("eps", eps, at_least=0),
         interleaved=check.flag("interleaved", interleaved),
         num_rows=num_rows,
@@ -255,9 +254,23 @@ def split_rope_and_cache(
     )
 
 
+def _split_heads(check: Check, qkv: Any, kv_heads: int) -> tuple[Array, ...]:
+    if not isinstance(qkv, tuple):
+        qkv = check.floats("qkv", qkv, min_rank=2)
+        needs = (
+            f"have query heads beside the {kv_heads} key and {kv_heads} value heads of the caches"
+        )
+        check.that(qkv.shape[-2] > 2 * kv_heads, "qkv", needs, f"shape {qkv.shape}")
+        return references.split_heads(gathered(qkv, [-2]), kv_heads)
+    check.that(len(qkv) == 3, "qkv", "be one array or (q, k, v)", f"{len(qkv)} arrays")
+    q = check.floats("qkv[0]", qkv[0], min_rank=2)
+    shape = *q.shape[:-2], kv_heads, q.shape[-1]
+    return q, *(check.floats(f"qkv[{i}]", qkv[i], shape=shape, dtypes=[q.dtype]) for i in (1, 2))
+
+
 def _write_axes(cache: Any, rows: Any, slots: Any, scale: Any) -> str:
     row = "ABCDEFGH"[: rows.ndim - slots.ndim]
-    return f"...s{row}, ...n{row}, ...n, -> ...s{row}"
+    return f"...s{row}!, ...n{row}, ...n, -> ...s{row}"
 
 
 _WRITE_CACHE = Op(references.write_cache, (), axes=_write_axes)
@@ -326,7 +339,7 @@ def _caches(
 
 def _with_caches(
     op: Op,
-    heads: Sequence[Array],
+    heads: Sequence[Any],
     angles: tuple[Array, Array],
     caches: tuple[Array, Array],
     slots: ArrayLike,
@@ -350,7 +363,7 @@ def _with_caches(
         num_rows = merge_leading(real_rows(counts, tokens), 0).astype(jnp.int32)
     flat = dispatch(
         op,
-        *map(merged, heads),
+        *jax.tree.map(merged, heads),
         merge_leading(positions, 0),
         table,
         *map(merged, caches),

@@ -94,7 +94,7 @@ def unsupported_split(qkv: Any, *others: Any, eps: float, interleaved: bool) -> 
     *arrays, q_norm, k_norm, _, _ = others
     if (q_norm is not None or k_norm is not None) and interleaved:
         return "the kernel does not norm interleaved heads"
-    return unsupported(qkv, *arrays, interleaved=interleaved)
+    return unsupported(*qkv, *arrays, interleaved=interleaved)
 
 
 def apply_rope(
@@ -133,7 +133,7 @@ def apply_rope_and_cache(
 
 
 def split_rope_and_cache(
-    qkv: Array,
+    parts: Sequence[Array],
     positions: Array,
     cache: Array,
     k_cache: Array,
@@ -148,6 +148,7 @@ def split_rope_and_cache(
     interleaved: bool,
     padding: Padding,
 ) -> tuple[Array, ...]:
+    qkv = jnp.concatenate(parts, -2)  # XLA sees when they are the slices of one array.
     heads, kv_heads = range(qkv.shape[-2]), k_cache.shape[-2]
     q_fill, k_fill, v_fill = padding.fills
     groups = (

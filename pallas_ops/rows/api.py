@@ -27,7 +27,7 @@ def _too_few_gathered(ids: Any, table: Any) -> str | None:
 _GATHER = Op(
     references.gather_rows,
     (Kernel("pallas", kernels.gather_rows, loses=_too_few_gathered),),
-    axes="..., vD -> ...D",
+    axes="..., vD! -> ...D",
     pad_with=(None,),
 )
 

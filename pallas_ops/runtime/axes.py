@@ -3,11 +3,16 @@
 - `...` stands for any number of row axes. `vmap` folds into them, and they may be sharded.
 - An upper-case letter is another independent axis, such as heads. It may be sharded. Its
   length may differ between arrays, as when one packs it. If no result has it, it is summed over.
-- A lower-case letter is an axis that a kernel needs whole.
+- A lower-case letter is an axis that a kernel needs whole, and `_` one that no other array has.
 - `t` or `T`, after `...`, is the last row axis, for ops that have to name it.
 - `...?` is one value for each row, or a scalar that stands for all of them.
+- `!` after an array marks a weight or a cache. Gathering it gives a warning.
+- `+` after an array marks a term of the result, which only one shard of a sum may add.
+
+An argument that is a pytree has an entry for each of its leaves, None included.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -32,18 +37,24 @@ class Axes:
     """For each array, whether it has `...`."""
     scalars: tuple[bool, ...]
     """For each array, whether it is a scalar given for `...?`."""
+    resident: tuple[bool, ...]
+    """For each array, whether it has `!`."""
+    added: tuple[bool, ...]
+    """For each array, whether it has `+`."""
 
     @classmethod
     def parse(cls, signature: str, ranks: Sequence[int]) -> Self:
         """The rank of the first array says how many axes `...` stands for."""
-        arrays, results = (side.split(",") for side in signature.replace(" ", "").split("->"))
+        marked, results = (side.split(",") for side in signature.replace(" ", "").split("->"))
+        arrays, unnamed = [term.rstrip("!+") for term in marked], itertools.count()
         batch = tuple(map(str, range(ranks[0] - len(arrays[0].removeprefix("...")))))
         scalars = [term == "...?" and rank == 0 for term, rank in zip(arrays, ranks, strict=True)]
 
         def labels(term: str, is_scalar: bool = False) -> Labels:
             if is_scalar:
                 return ()
-            return (*batch, *term[3:].rstrip("?")) if term.startswith("...") else tuple(term)
+            own = (*batch, *term[3:].rstrip("?")) if term.startswith("...") else term
+            return tuple(f"whole{next(unnamed)}" if label == "_" else label for label in own)
 
         return cls(
             arrays=tuple(map(labels, arrays, scalars)),
@@ -51,6 +62,8 @@ class Axes:
             rows=tuple(label for label in labels(arrays[0]) if label in (*batch, "t", "T")),
             batchable=tuple(term.startswith("...") for term in arrays),
             scalars=tuple(scalars),
+            resident=tuple(term.endswith("!") for term in marked),
+            added=tuple(term.endswith("+") for term in marked),
         )
 
     @property

@@ -81,7 +81,7 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
             '(implementation="interpret" simulates a Pallas kernel on the CPU)'
         )
         raise ValueError(_cannot_run(call, reason))
-    if any(size == 0 for size in arrays[0].shape):
+    if any(size == 0 for size in types[0].shape):
         return Choice("xla", None, "the input is empty")
 
     refusals, losses, error = [], [], ValueError

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.backend import get_default_device
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import gpu, sharding
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.choice import Choice, choose
-from pallas_ops.runtime.primitive import op_p
+from pallas_ops.runtime.propagation import op_calls
 
 _TRACED = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -34,10 +34,12 @@ class Decision(_Row):
       calls: How often the function makes this call. One in a loop body counts once.
       kernel: The name that picks the kernel in `implementation=`, or None for the reference.
       architectures: The cards that the kernel is offered on, such as "sm_90" or "sm_80+".
+      gathers: The weights and caches that each call gathers, as they are sharded.
     """
 
     kernel: str | None = None
     architectures: str | None = None
+    gathers: tuple[str, ...] = ()
 
 
 class Explanation(tuple[Decision, ...]):
@@ -45,7 +47,8 @@ class Explanation(tuple[Decision, ...]):
 
     def __repr__(self) -> str:
         def why(d: Decision) -> str:
-            return f"{d.reason}: {d.kernel}, for {d.architectures}" if d.kernel else d.reason
+            reason = f"{d.reason}: {d.kernel}, for {d.architectures}" if d.kernel else d.reason
+            return "; gathers ".join([reason, *d.gathers])
 
         rows = [(d.op, str(d.calls), d.shapes, d.implementation, why(d)) for d in self]
         return format_table([("op", "calls", "shapes", "implementation", "why"), *rows])
@@ -62,7 +65,8 @@ def explain(
     """Lists the ops that `fn(*args, **kwargs)` calls: shapes, the kernel, and why.
 
     Nothing is compiled or run. Arrays and `jax.ShapeDtypeStruct`s in the arguments are traced,
-    and every other value reaches `fn` as it is.
+    and every other value reaches `fn` as it is. With automatic mesh axes, a gather shows if the
+    array comes from those arguments by way of reshapes, loops and other ops of this library.
 
     Args:
       platform: "cuda", "cpu", "rocm" or "tpu". By default, where the arguments live. "cuda" on
@@ -90,8 +94,8 @@ def explain(
         jax.default_device(device if device.platform == "gpu" else get_default_device()),
         gpu.assumed_capability(capability),
     ):
-        calls = Counter(_choices(jaxpr, platform))
-    return Explanation(_decision(*call, count) for call, count in calls.items())
+        calls = Counter(_calls(jaxpr, list(arrays.values()), platform))
+    return Explanation(_decision(count, *call) for call, count in calls.items())
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -99,18 +103,17 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _choices(jaxpr: Jaxpr, platform: str) -> Iterator[tuple[str, str, Choice]]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is op_p:
-            call, types = eqn.params["call"], [var.aval for var in eqn.invars]
-            shapes = " ".join(t.str_short(short_dtypes=True) for t in types)
-            yield call.op.name, shapes, choose(call, types, platform, "explain")
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _choices(inner, platform)
+def _calls(jaxpr: Jaxpr, arrays: Sequence[Any], platform: str) -> Iterator[tuple[Any, ...]]:
+    for call, types, gathers in op_calls(jaxpr, [getattr(x, "sharding", None) for x in arrays]):
+        shapes = " ".join(t.str_short(short_dtypes=True) for t in types)
+        chosen = choose(call, types, platform, "explain")
+        is_split = sharding.follows_signature(call, types, chosen, "explain")
+        yield call.op.name, shapes, chosen, gathers if is_split else call.gathers
 
 
-def _decision(op: str, shapes: str, chosen: Choice, calls: int) -> Decision:
+def _decision(calls: int, op: str, shapes: str, chosen: Choice, gathers: Any) -> Decision:
     decision = Decision(op, shapes, chosen.kind, chosen.reason, chosen.is_fallback, calls)
+    decision.gathers = gathers
     if chosen.kernel is not None:
         decision.kernel = f"{chosen.kind}:{chosen.kernel.name}"
         decision.architectures = str(chosen.kernel.architectures)

@@ -34,4 +34,8 @@ def _dump(static: Any) -> bytes:
 
 def _load(data: bytes) -> Any:
     static = json.loads(data, object_hook=lambda fields: _TYPES[fields.pop("type")](**fields))
-    return tuple(static) if isinstance(static, list) else static
+    return _as_tuples(static)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

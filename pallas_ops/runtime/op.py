@@ -64,22 +64,23 @@ class Op:
     """All that the runtime needs to know about an op.
 
     Attributes:
-      reference: Takes arrays (or None) by position and options by keyword. It names the op.
+      reference: Takes arrays, pytrees of them or None by position, and options by keyword.
       kernels: In order of preference.
       axes: The op's signature (see `runtime.axes`), or a function from the reference's
         arguments to it.
       pad_with: For each result that has rows, what its padding rows hold when `out=` does not
         say: None for zeros, or the position of the array that they are copied from.
+      name: By default the reference's.
     """
 
     reference: Callable[..., Any]
     kernels: tuple[Kernel, ...]
     axes: str | Callable[..., str]
     pad_with: tuple[int | None, ...] = ()
+    name: str = ""
 
-    @property
-    def name(self) -> str:
-        return self.reference.__name__
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.name or self.reference.__name__)
 
 
 class Operands(NamedTuple):
@@ -89,6 +90,11 @@ class Operands(NamedTuple):
     num_rows: Any
     out: tuple[Any, ...]
 
+    @property
+    def leaves(self) -> list[Any]:
+        """What each entry of the op's signature stands for."""
+        return jax.tree.leaves(self.arrays, is_leaf=lambda x: x is None)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -96,6 +102,7 @@ class Call:
 
     Attributes:
       is_shard: Whether the call is one device's part of another, and must not be split again.
+      gathers: The weights and caches that were gathered over explicit axes to make this part.
     """
 
     op: Op
@@ -103,6 +110,7 @@ class Call:
     implementation: str | None
     tree: Any
     is_shard: bool = False
+    gathers: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return self.op.name
@@ -119,14 +127,20 @@ class Call:
         return function(*arrays, **dict(self.options), **more)
 
     def axes(self, flat: Sequence[Any]) -> Axes:
-        arrays, axes = self.operands(flat).arrays, self.op.axes
-        ranks = [0 if x is None else x.ndim for x in arrays]
-        return Axes.parse(self.apply(axes, arrays) if callable(axes) else axes, ranks)
+        operands, axes = self.operands(flat), self.op.axes
+        ranks = [0 if x is None else x.ndim for x in operands.leaves]
+        return Axes.parse(self.apply(axes, operands.arrays) if callable(axes) else axes, ranks)
 
     def labels(self, flat: Sequence[Any]) -> list[Labels]:
         """The axis labels of each flat operand."""
-        axes, (arrays, num_rows, out) = self.axes(flat), self.operands(flat)
+        axes, operands = self.axes(flat), self.operands(flat)
+        arrays, num_rows, out = operands.leaves, operands.num_rows, operands.out
         counted = axes.rows[: 0 if num_rows is None else num_rows.ndim]
         labels = (*axes.arrays, counted, *axes.results[: len(out)])
         given = (*arrays, num_rows, *out)
         return [label for label, x in zip(labels, given, strict=True) if x is not None]
+
+    def positions(self, flat: Sequence[Any], flags: Sequence[bool]) -> list[int]:
+        """Where the flat operands are whose entries in the signature are flagged."""
+        leaves = self.operands(range(len(flat))).leaves
+        return [i for i, flag in zip(leaves, flags, strict=True) if flag and i is not None]

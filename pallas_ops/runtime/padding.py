@@ -45,7 +45,7 @@ def padded_reference(call: Call, *flat: Array) -> list[Array]:
     counts, fills = padding_of(call, operands)
     if counts is None:
         return jax.tree.leaves(call.apply(call.op.reference, operands.arrays))
-    real = real_rows(counts, operands.arrays[0].shape[: len(axes.rows)])
+    real = real_rows(counts, flat[0].shape[: len(axes.rows)])
 
     def keep_real(x: Array, labels: Labels, fill: Array | int) -> Array:
         mask = lax.broadcast_in_dim(real, x.shape, [labels.index(row) for row in axes.rows])
@@ -53,10 +53,11 @@ def padded_reference(call: Call, *flat: Array) -> list[Array]:
 
     # Padding is replaced on the way in too: a NaN there would reach the gradient of a weight, and
     # an index there would be written to. -1 is out of range for every op.
-    arrays = [
+    leaves = [
         keep_real(x, labels, -1) if x is not None and axes.has_rows(labels) else x
-        for x, labels in zip(operands.arrays, axes.arrays, strict=True)
+        for x, labels in zip(operands.leaves, axes.arrays, strict=True)
     ]
+    arrays = jax.tree.unflatten(jax.tree.structure(operands.arrays, lambda x: x is None), leaves)
     results = jax.tree.leaves(call.apply(call.op.reference, arrays))
     for i, fill in enumerate(fills):
         results[i] = keep_real(results[i], axes.results[i], 0 if fill is None else fill)

@@ -28,7 +28,7 @@ compat.needs_devices_to_lower(op_p)
 
 def dispatch(
     op: Op,
-    *arrays: Array | None,
+    *arrays: Any,
     implementation: str | None,
     num_rows: Any = None,
     out: Any = None,
@@ -57,8 +57,10 @@ def _bind(call: Call, *flat: Array) -> Sequence[Array]:
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _bind_to_shards(call: Call, *flat: Array) -> Sequence[Array]:
-    bind = functools.partial(op_p.bind, call=call)
-    return sharding.over_explicit_axes(bind, call, flat, sharding.explicit_mesh(flat))
+    mesh, types = sharding.explicit_mesh(flat), [jax.typeof(x) for x in flat]
+    gathers = sharding.plan(call, types, [t.sharding.spec for t in types], mesh).gathers
+    bind = functools.partial(op_p.bind, call=replace(call, gathers=gathers))
+    return sharding.over_explicit_axes(bind, call, flat, mesh)
 
 
 _bind_under_jit = jax.jit(op_p.bind, static_argnames="call")
@@ -116,9 +118,9 @@ def _vmap(
         jax.ShapeDtypeStruct([size for i, size in enumerate(x.shape) if i != dim], x.dtype)
         for x, dim in zip(flat, dims, strict=True)
     ]
-    arrays, axes = call.operands(range(len(flat))).arrays, call.axes(items)
-    shared = {i for i, has_rows in zip(arrays, axes.batchable, strict=True) if not has_rows}
-    scalars = {i for i, is_scalar in zip(arrays, axes.scalars, strict=True) if is_scalar}
+    axes = call.axes(items)
+    shared = call.positions(flat, [not has_rows for has_rows in axes.batchable])
+    scalars = call.positions(flat, axes.scalars)
 
     def folded(i: int) -> Array:
         if i in shared or (i in scalars and dims[i] is None):
@@ -128,7 +130,7 @@ def _vmap(
             return lax.broadcast_in_dim(leading(i), rows, [0])
         return leading(i)
 
-    if all(dims[i] is None for i in shared - {None}):
+    if all(dims[i] is None for i in shared):
         results = _bind(call, *map(folded, range(len(flat))))
     else:
         mapped = {i: leading(i) for i, dim in enumerate(dims) if dim is not None}
@@ -164,20 +166,20 @@ def _lower_choice(
     chosen = choice.choose(call, types, platform, stage)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
-    if chosen.kernel is None:
+    is_split = sharding.is_automatic(ctx.module_context.axis_context)
+    is_split &= sharding.follows_signature(call, types, chosen, stage)
+    if chosen.kernel is None and not is_split:
         return mlir.lower_fun(functools.partial(padded_reference, call))(ctx, *values)
 
-    kernel = functools.partial(_run_kernel, chosen.kernel, call)
-    may_be_split = not (call.is_interpreted or call.is_shard)
-
     def run(*flat: Array) -> Sequence[Array]:
-        if may_be_split and sharding.is_automatic(ctx.module_context.axis_context):
+        if is_split:
             # Each shard is lowered later, and picks the kernel of this kind that suits its shape.
             shard = replace(call, implementation=call.implementation or chosen.kind, is_shard=True)
             return sharding.over_automatic_axes(
                 functools.partial(op_p.bind, call=shard), call, flat
             )
-        return kernel(*flat)
+        assert chosen.kernel is not None
+        return _run_kernel(chosen.kernel, call, *flat)
 
     # A kernel sees one device's arrays, and cannot take refs that are typed as varying over a mesh.
     local = ctx.replace(avals_in=[jax.core.ShapedArray(t.shape, t.dtype) for t in types])

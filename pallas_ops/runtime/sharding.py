@@ -6,9 +6,10 @@ automatic axes only the compiler knows them, and it calls back while it partitio
 """
 
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,29 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pallas_ops.runtime import compat
 from pallas_ops.runtime.axes import Labels, is_independent
+from pallas_ops.runtime.choice import Choice, Stage
 from pallas_ops.runtime.op import Call
 from pallas_ops.runtime.padding import real_rows
 
 Run = Callable[..., Sequence[Array]]
+
+
+class GatherWarning(UserWarning):
+    """A weight or a cache is split in a way that its op cannot keep, so each call gathers it."""
+
+
+class Plan(NamedTuple):
+    """How a call is split.
+
+    Attributes:
+      summed: The mesh axes over which the devices' results are added.
+      gathers: A description of each weight or cache that loses some of its splitting.
+    """
+
+    specs: tuple[PartitionSpec, ...]
+    result_specs: tuple[PartitionSpec, ...]
+    summed: tuple[str, ...]
+    gathers: tuple[str, ...]
 
 
 def explicit_mesh(flat: Sequence[Array]) -> Any:
@@ -54,13 +74,18 @@ def with_leading_axis(arrays: Any, mesh_axes: Any) -> Any:
     return jax.tree.map(reshard, arrays)
 
 
+def gathered(x: Array, axes: Iterable[int]) -> Array:
+    """`x` with any explicit sharding of `axes` gathered, so that they can be reshaped or cut."""
+    sharding, whole = jax.typeof(x).sharding, {axis % x.ndim for axis in axes}
+    spec = PartitionSpec(*(None if i in whole else names for i, names in enumerate(sharding.spec)))
+    is_split = any(sharding.spec[i] for i in whole)
+    return jax.sharding.reshard(x, sharding.update(spec=spec)) if is_split else x
+
+
 def merge_leading(x: Array, kept: int) -> Array:
     """`x` with all but its last `kept` axes as one. An explicit sharding of those is gathered."""
-    sharding, split = jax.typeof(x).sharding, x.ndim - kept
-    if any(sharding.spec[:split]):
-        spec = PartitionSpec(*[None] * split, *sharding.spec[split:])
-        x = jax.sharding.reshard(x, sharding.update(spec=spec))
-    return x.reshape(math.prod(x.shape[:split]), *x.shape[split:])
+    split = x.ndim - kept
+    return gathered(x, range(split)).reshape(math.prod(x.shape[:split]), *x.shape[split:])
 
 
 def is_automatic(axis_context: Any) -> bool:
@@ -72,6 +97,16 @@ def is_automatic(axis_context: Any) -> bool:
     if not isinstance(axis_context, mlir.ShardingContext):
         return False
     return axis_context.num_devices > 1 and axis_context.abstract_mesh is not None
+
+
+def follows_signature(call: Call, types: Sequence[Any], chosen: Choice, stage: Stage) -> bool:
+    """Whether automatic axes split a call by its signature, and not as the compiler sees fit.
+
+    That is so for a kernel, and for a reference that stands in for one on a weight or a cache,
+    whose loops the compiler would gather those for. An exported program cannot hold the rule.
+    """
+    stands_in = chosen.is_fallback and stage != "export" and any(call.axes(types).resident)
+    return (chosen.kernel is not None or stands_in) and not (call.is_interpreted or call.is_shard)
 
 
 def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence[Array]:
@@ -101,37 +136,70 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     return partitioned(*flat)
 
 
-def _split(
-    run: Run, call: Call, types: Sequence[Any], mesh: Any
-) -> tuple[Run, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
-    """What each device runs, and the specs of its operands and results.
-
-    Each label is split as in the first operand that splits it.
-    """
+def plan(call: Call, types: Sequence[Any], given: Sequence[PartitionSpec], mesh: Any) -> Plan:
+    """Each label is split as in the first operand that splits it: rows, then weights and caches."""
     labels, axes = call.labels(types), call.axes(types)
     lengths: dict[str, int] = defaultdict(int)  # Their greatest common divisor.
     for array, t in zip(labels, types, strict=True):
         for label, size in zip(array, t.shape, strict=True):
             lengths[label] = math.gcd(lengths[label], size)
 
+    resident = call.positions(types, axes.resident)
+    wishes = [
+        (i, axis, label, _names(entry))
+        for i, (array, spec) in enumerate(zip(labels, given, strict=True))
+        for axis, (label, entry) in enumerate(zip(array, spec, strict=False))
+    ]
     split: dict[str, tuple[str, ...]] = {}
-    for array, t in zip(labels, types, strict=True):
-        for label, entry in zip(array, t.sharding.spec, strict=False):
-            names = (entry,) if isinstance(entry, str) else tuple(entry or ())
-            beside = {x for other in (*labels, *axes.results) if label in other for x in other}
-            is_free = not any(name in split.get(x, ()) for x in beside for name in names)
-            is_even = lengths[label] % math.prod(mesh.shape[name] for name in names) == 0
-            if names and is_independent(label) and is_free and is_even:
-                split.setdefault(label, names)
-
-    def local(*shards: Array) -> tuple[Array, ...]:
-        summed = tuple(name for label in axes.summed for name in split.get(label, ()))
-        return lax.psum(tuple(run(*shards)), summed)
+    for *_, label, names in sorted(
+        wishes, key=lambda w: (w[2] not in axes.rows, w[0] not in resident)
+    ):
+        beside = {x for other in (*labels, *axes.results) if label in other for x in other}
+        if label in axes.summed:  # A mesh axis cannot both split the results and add them up.
+            beside.update(*axes.results, axes.summed)
+        elif any(label in result for result in axes.results):
+            beside.update(axes.summed)
+        is_free = not any(name in split.get(x, ()) for x in beside for name in names)
+        is_even = lengths[label] % math.prod(mesh.shape[name] for name in names) == 0
+        if names and is_independent(label) and is_free and is_even:
+            split.setdefault(label, names)
 
     def specs(arrays: Sequence[Labels]) -> tuple[PartitionSpec, ...]:
         return tuple(PartitionSpec(*map(split.get, array)) for array in arrays)
 
-    return local, specs(labels), specs(axes.results)
+    gathers = [
+        f"axis {axis} of {jnp.dtype(types[i].dtype).name}{list(types[i].shape)} over {name!r}"
+        for i, axis, label, names in wishes
+        for name in names
+        if i in resident and name not in split.get(label, ()) and mesh.shape[name] > 1
+    ]
+    summed = tuple(name for label in axes.summed for name in split.get(label, ()))
+    return Plan(specs(labels), specs(axes.results), summed, tuple(dict.fromkeys(gathers)))
+
+
+def _split(
+    run: Run, call: Call, types: Sequence[Any], mesh: Any
+) -> tuple[Run, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
+    """What each device runs, and the specs of its operands and results."""
+    specs, result_specs, summed, gathers = plan(call, types, [t.sharding.spec for t in types], mesh)
+    added = call.positions(types, call.axes(types).added)
+    if gathers:
+        message = f"every call of {call.op.name} gathers a weight or a cache: {'; '.join(gathers)}"
+        warnings.warn(f"{message}. docs/sharding.md says what stays split.", GatherWarning, 2)
+
+    def once(i: int, shard: Array) -> Array:
+        copies = tuple(x for x in summed if not any(x in _names(entry) for entry in specs[i]))
+        return jnp.where(lax.axis_index(copies) == 0, shard, 0) if i in added and copies else shard
+
+    def local(*shards: Array) -> tuple[Array, ...]:
+        return lax.psum(tuple(run(*(once(*shard) for shard in enumerate(shards)))), summed)
+
+    return local, specs, result_specs
+
+
+def _names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run, Sequence[Array]]:
@@ -142,7 +210,7 @@ def _with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run
     operands = call.operands(flat)
     if operands.num_rows is None:
         return run, flat
-    rows = operands.arrays[0].shape[: len(call.axes(flat).rows)]
+    rows = flat[0].shape[: len(call.axes(flat).rows)]
     counted = tuple(range(operands.num_rows.ndim, len(rows)))
 
     def run_with_counts(*shards: Array) -> Sequence[Array]:

@@ -133,10 +133,6 @@ def test_stops_at_the_end_token(folder, dtype, capsys):
         ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quant_method 'hqq'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "unsupported bits 3"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version 'gemv'"),
-        (
-            {"model_type": "granitemoe", "quantization_config": {"quant_method": "gptq"}},
-            "unsupported quantised experts",
-        ),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"num_hidden_layers": 2}, "lack 'model.layers.1"),
         ({"max_position_embeddings": 5}, "exceed the model's context of 5"),

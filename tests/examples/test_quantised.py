@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from examples import checkpoint, llama, perplexity, ternary
 from tests.checkpoints import awq_tensors, gptq_tensors, random_layer
 from tests.examples.tiny_model import configure, run
+from tests.support import GOLDEN
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": False, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
@@ -67,6 +68,14 @@ def test_a_checkpoint_equals_its_float_twin(folder, settings, how):
     np.testing.assert_allclose(hidden_states(folder), want, atol=1e-5)
 
 
+@pytest.mark.parametrize("folder", sorted(GOLDEN.glob("models/llama_*")), ids=lambda x: x.name)
+def test_each_writer_s_checkpoint_gives_its_logits(folder):
+    model, g = checkpoint.load_model(folder, jnp.float32), np.load(folder / "expected.npz")
+    offsets, cache = jnp.array([0, len(g["logits"])]), llama.empty_cache(model, 1, len(g["logits"]))
+    hidden, _ = jax.jit(llama.prefill)(model, g["input_ids"], offsets, cache)
+    np.testing.assert_allclose(llama.logits(model, hidden), g["logits"], rtol=1e-4, atol=1e-4)
+
+
 def test_as_autogptq_saves_it(folder):
     want = quantise(folder, gptq())
     (folder / "model-0.safetensors").rename(folder / "gptq_model-4bit--1g.safetensors")
@@ -77,8 +86,9 @@ def test_as_autogptq_saves_it(folder):
 def test_settings_that_contradict_the_tensors(folder):
     quantise(folder, gptq())
     configure(folder, quantization_config=GPTQ | {"bits": 8})
-    with pytest.raises(SystemExit, match=r"cannot read model.layers.0.self_attn.q_proj.*g_idx"):
+    with pytest.raises(SystemExit, match=r"cannot read model.layers.0.mlp.down_proj.*g_idx"):
         run(folder)
+    configure(folder, quantization_config=GPTQ)
     with pytest.raises(SystemExit, match="quantised already"):
         run(folder, "--quantize", "int4")
 
@@ -93,9 +103,9 @@ def test_quantize(folder, name, where, capsys):
     run(folder, "--quantize", name, "--implementation", where)
     first, *lines = capsys.readouterr().out.splitlines()
     assert first == "a b c d e f"
-    matmuls = [line.split() for line in lines if "_matmul" in line]
+    matmuls = [line.split() for line in lines if line.startswith("linear")]
     assert matmuls
-    assert all(line[0].startswith("nvfp4") == (name == "nvfp4") for line in matmuls)
+    assert all(line[3].startswith("u8" if name == "nvfp4" else "i32") for line in matmuls)
     assert all(where in line for line in matmuls)
 
 

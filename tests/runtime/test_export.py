@@ -45,6 +45,8 @@ def test_one_program_serves_cpu_and_gpu():
 PYTREES = {
     po.MarlinWeight: lambda x: po.MarlinWeight.quantize(x, group_size=32),
     po.NVFP4Array: lambda x: po.quantize_nvfp4(x, swizzle=True),
+    po.FP8Weight: po.FP8Weight.quantize,
+    po.MXFP4Array: lambda x: po.quantize_mxfp4(x[:, :32]),
     po.TernaryArray: po.quantize_ternary,
     po.HybridPolicy: lambda x: (x, po.HybridPolicy(np.float32(0.5), np.int64(9), mode="ternary")),
     po.HybridDecision: lambda x: po.hybrid_attention(
@@ -57,7 +59,10 @@ PYTREES = {
 
 def test_every_public_pytree_is_listed():
     classes = {value for name in po.__all__ if isinstance(value := getattr(po, name), type)}
-    assert classes - {po.FallbackWarning, po.ScalarType, po.scalar_types} == PYTREES.keys()
+    assert (
+        classes - {po.FallbackWarning, po.GatherWarning, po.ScalarType, po.scalar_types}
+        == PYTREES.keys()
+    )
 
 
 @pytest.mark.parametrize("kind", PYTREES, ids=lambda kind: kind.__name__)

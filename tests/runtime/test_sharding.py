@@ -15,9 +15,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
+from pallas_ops.gemm import dense
+from pallas_ops.moe import layer
 from pallas_ops.runtime import Kernel, choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
+    QUANTIZERS,
     assert_agree,
     collectives,
     each,
@@ -60,13 +63,18 @@ def shard_shapes(request, monkeypatch):
 
 
 def _named(call):
-    return dataclasses.replace(call, implementation=call.implementation or call.op.kernels[0].kind)
+    kind = next((kernel.kind for kernel in call.op.kernels), None)
+    return dataclasses.replace(call, implementation=call.implementation or kind)
 
 
 def put(x, mesh, *spec):
     return jax.device_put(x, NamedSharding(mesh, P(*spec)))
 
 
+may_gather = pytest.mark.filterwarnings("ignore::pallas_ops.GatherWarning")
+
+
+@may_gather
 @sweep(has_independent_rows)
 @pytest.mark.parametrize(
     ("split", "mesh", "shard_shapes"),
@@ -99,6 +107,7 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
         assert shard_shapes is None or shard_shapes[-1][0] == 8
 
 
+@may_gather
 @each(FIRST_CASES, lambda case: not has_independent_rows(case))
 @pytest.mark.parametrize("shard_shapes", [True], indirect=True)
 def test_ops_across_rows_with_tokens_and_heads_split(case, mesh, shard_shapes):
@@ -149,6 +158,7 @@ def test_gradients(wrap, mesh, shard_shapes):
         assert_agree(gradients(norm)(put(x, mesh, "data"), put(weight, mesh)), want)
 
 
+@may_gather
 def test_sharded_sequences_and_pages_of_a_kv_cache(mesh, shard_shapes):
     q, pages, slots = random(2, 4, 2, 8), random(4, 2, 2, 8, seed=1), np.arange(8).reshape(2, 4)
 
@@ -232,17 +242,83 @@ def test_tensor_parallel_matmul(kind, axis, traffic, mesh, shard_shapes):
     assert shard_shapes[-1] == (2, 128 if width else 256)
 
 
-@pytest.mark.parametrize("kind", ["groups", "nvfp4", "floats"])
-@pytest.mark.parametrize(("mesh", "shard_shapes"), [(AxisType.Auto, True)], indirect=True, ids=str)
-@pytest.mark.parametrize(
-    ("axis", "gated"), [("rows", False), ("columns", False), ("columns", True)]
-)
-def test_a_split_weight_with_a_residual_or_a_gate(kind, axis, gated, mesh, shard_shapes):
-    (matmul, weight, specs), x = WEIGHTS[kind](), random(4, 256, dtype=jnp.bfloat16)
-    matmul = partial(matmul, gated=gated, residual=x[:, : 256 >> gated])
-    placed = put(x, mesh, "data"), place(weight, mesh, specs(**{axis: "model"}))
-    assert_agree(jax.jit(matmul)(*placed), matmul(x, weight, implementation="xla"))
-    assert shard_shapes[-1] == (2, 256)
+def split(weight, mesh, *spec):
+    """`spec` is that of the `[..., N, K]` matrix."""
+    if not hasattr(weight, "partition_specs"):
+        return put(weight, mesh, *spec)
+    n_and_k = spec[:-3:-1] if isinstance(weight, po.MarlinWeight) else spec[-2:]
+    return place(weight, mesh, weight.partition_specs(*n_and_k, stack=(None, *spec)[-3]))
+
+
+TYPES = {"floats": lambda w: w.astype(jnp.bfloat16)} | QUANTIZERS
+with_a_stand_in = pytest.mark.parametrize("shard_shapes", [True], indirect=True)
+
+
+@pytest.fixture
+def every_kernel_takes_every_type(monkeypatch):
+    monkeypatch.setitem(dense._FORMATS, po.FP8Weight, None)
+    monkeypatch.setitem(dense._FORMATS, po.MXFP4Array, None)
+    monkeypatch.setattr(layer, "refuses_quantized", lambda *_: None)
+
+
+@with_a_stand_in
+@pytest.mark.usefixtures("every_kernel_takes_every_type")
+@pytest.mark.parametrize("kind", TYPES)
+def test_an_mlp_adds_its_bias_and_its_residual_once(kind, mesh, shard_shapes):
+    def mlp(x, gate, up, down, bias, **options):
+        hidden = po.linear(x, (gate, up), (bias, -bias), norm=x[0], **options)
+        return po.linear(hidden, down, 3 * bias, residual=x, **options)
+
+    x, bias = random(4, 128, dtype=jnp.bfloat16), random(128, seed=3)
+    gate, up, down = (TYPES[kind](random(128, 128, seed=i) / 12) for i in range(3))
+    by_row = (split(w, mesh, "model", None) for w in (gate, up))
+    placed = put(x, mesh), *by_row, split(down, mesh, None, "model"), put(bias, mesh)
+    program = jax.jit(mlp).lower(*placed).compile()
+    assert_close_in_bf16(program(*placed), mlp(x, gate, up, down, bias, implementation="xla"))
+    assert collectives(program) == {"all-reduce"}
+    assert (4, 64) in shard_shapes
+
+
+@with_a_stand_in
+@pytest.mark.usefixtures("every_kernel_takes_every_type")
+@pytest.mark.parametrize("kind", ["floats", "int4", "nvfp4", "fp8 blocks"])
+def test_experts_split_by_number_and_by_inner_width(kind, mesh, shard_shapes):
+    def moe(x, gate, up, down, bias, **options):
+        choice = random(4, 2), np.array([[0, 1], [3, 1], [2, -1], [2, 3]])
+        biases = {"gate_up_bias": (bias, -bias), "down_bias": 3 * bias}
+        return po.fused_moe(x, *choice, (gate, up), down, **biases, **options)
+
+    x, bias = random(4, 128, dtype=jnp.bfloat16), random(4, 128, seed=3)
+    gate, up, down = (
+        po.stack_weights(map(TYPES[kind], random(4, 128, 128, seed=i) / 12)) for i in range(3)
+    )
+    by_row = (split(w, mesh, "data", "model", None) for w in (gate, up))
+    placed = put(x, mesh), *by_row, split(down, mesh, "data", None, "model"), put(bias, mesh)
+    program = jax.jit(moe).lower(*placed).compile()
+    assert_close_in_bf16(program(*placed), moe(x, gate, up, down, bias, implementation="xla"))
+    assert collectives(program) == {"all-reduce"}
+
+
+@with_a_stand_in
+def test_a_joined_gated_weight_is_gathered_with_a_warning(mesh, shard_shapes):
+    x, weight = random(4, 256, dtype=jnp.bfloat16), random(256, 256, dtype=jnp.bfloat16)
+    with pytest.warns(po.GatherWarning, match=r"linear gathers .*axis 0 of bfloat16.256, 256."):
+        got = jax.jit(partial(po.linear, gated=True))(put(x, mesh), put(weight, mesh, "model"))
+    assert_agree(got, po.linear(x, weight, gated=True, implementation="xla"))
+
+
+@with_a_stand_in
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_the_fused_rope_keeps_its_caches_split(is_joined, mesh, shard_shapes):
+    def write(qkv, cache, **options):
+        at, table, norm = np.arange(3), random(3, 8), random(8)
+        return po.split_rope_and_cache(qkv, at, table, cache, -cache, at, k_norm=norm, **options)
+
+    qkv, cache = random(3, 8, 8), random(5, 2, 8, seed=1)
+    placed = qkv if is_joined else tuple(np.split(qkv, [4, 6], 1)), cache
+    got = jax.jit(write)(*place(placed, mesh, P(None, "model")))
+    assert_agree(got, write(qkv, cache, implementation="xla"))
+    assert got[-1].sharding.shard_shape(cache.shape) == (5, 1, 8)
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
@@ -258,6 +334,7 @@ def test_a_row_parallel_matmul_under_shard_map(kind, mesh):
     assert_close_in_bf16(jax.jit(mapped)(*place((x, weight), mesh, in_specs)), matmul(x, weight))
 
 
+@may_gather
 @pytest.mark.parametrize("shard_shapes", [True], indirect=True)
 @pytest.mark.parametrize("spec", [P("model"), P(None, "model")], ids=str)
 def test_a_padded_weight_is_gathered_or_refused(spec, mesh, shard_shapes):

@@ -18,7 +18,7 @@ _TILE = 8, tma.ATOM  # TMA moves whole tiles of this shape.
 _FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
 
 
-def loses(x: Array, weight: Array, _: Any, residual: Any, *, gated: bool, eps: float) -> str | None:
+def loses(x: Array, weight: Array, residual: Any, *, gated: bool) -> str | None:
     if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
         return "the kernel is for bf16 and f16 on Hopper"
     if any(_padding(weight, gated)):
@@ -28,7 +28,7 @@ def loses(x: Array, weight: Array, _: Any, residual: Any, *, gated: bool, eps: f
     return "XLA is as fast on so small a weight" if weight.size < _FEWEST_ELEMENTS else None
 
 
-def linear(
+def matmul(
     x: Array, weight: Array, norm: Array | None, residual: Array | None, *, gated: bool, eps: float
 ) -> Array:
     tokens, matrices = x.reshape(-1, x.shape[-1]), weight.reshape(1 + gated, -1, x.shape[-1])

@@ -15,6 +15,7 @@ from pallas_ops.gemm.sm90 import gemm
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, twice
+from pallas_ops.quant.api import MarlinWeight
 from pallas_ops.references.linear import finished
 from pallas_ops.references.marlin import TILE_ROWS, bits_of, in_stored_order
 
@@ -27,38 +28,24 @@ _Scale = Callable[[Register, int, int], Register]
 """This turns a pair of codes that are masked but not shifted, `s` and `h`, into two weights."""
 
 
-def marlin_matmul(
-    x: Array,
-    qweight: Array,
-    scales: Array,
-    zeros: Array | None,
-    perm: Array | None,
-    residual: Array | None,
-    *,
-    group_size: int | None,
-    rows: int | None,
-    columns: int | None,
-    gated: bool,
-) -> Array:
-    tokens = in_stored_order(x, perm).reshape(-1, x.shape[-1])
-    group_size = group_size or _ONE_GROUP
+def matmul(x: Array, weight: MarlinWeight, residual: Array | None, *, gated: bool) -> Array:
+    tokens = in_stored_order(x, weight.perm).reshape(-1, x.shape[-1])
+    group_size, columns = weight.group_size or _ONE_GROUP, weight.columns
     by_group = [
         array.astype(x.dtype) if array.dtype == jnp.float32 else array
-        for array in (scales, zeros)
+        for array in (weight.scales, weight.zeros)
         if array is not None
     ]
-    weight = _Marlin([qweight, *by_group], group_size, x.dtype)
-    bits = weight.bits + 16 * len(by_group) / group_size
-    stored = qweight.shape[1] * STRIP
+    tiles = _Marlin([weight.qweight, *by_group], group_size, x.dtype)
+    bits = tiles.bits + 16 * len(by_group) / group_size
+    stored = weight.qweight.shape[1] * STRIP
     problem = Problem(len(tokens), x.shape[-1], stored, bits)
     if gated and (columns or stored % (2 * STRIP)):  # A tile holds both gates and ups.
-        product = gemm("marlin_matmul", tokens, weight, problem, None)[:, :columns]
-        return finished(
-            product.reshape(*x.shape[:-1], -1).astype(jnp.float32), True, residual, x.dtype
-        )
+        product = gemm("marlin_matmul", tokens, tiles, problem, None)[:, :columns]
+        return finished([product.reshape(*x.shape[:-1], -1)], True, residual, x.dtype)
     if gated:
         problem = replace(problem, n=stored // 2, matrices=2)
-    y = gemm("marlin_matmul", tokens, weight, problem, residual)
+    y = gemm("marlin_matmul", tokens, tiles, problem, residual)
     return y[:, :columns].reshape(*x.shape[:-1], -1)
 
 

@@ -5,7 +5,7 @@ not the order of a `wgmma`, so the activations are reordered to match, in a pass
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from pallas_ops.gemm.sm90 import gemm
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, twice
+from pallas_ops.quant.api import NVFP4Array
+from pallas_ops.references.linear import finished
 from pallas_ops.references.nvfp4 import BLOCK
 
 _RUN = 128  # The codes of a row that four threads read at a time.
@@ -25,24 +27,21 @@ _PER_WORD, _PER_SCALE_WORD = 8, 4 * BLOCK
 _LEAST_COPY = 4  # Words: TMA takes rows in multiples of 16 bytes.
 
 
-def nvfp4_matmul(
-    x: Array,
-    packed: Array,
-    scales: Array,
-    global_scale: Array,
-    residual: Array | None,
-    *,
-    gated: bool,
-) -> Array:
+def matmul(x: Array, weight: NVFP4Array, residual: Array | None, *, gated: bool) -> Array:
+    if weight.is_by_row:
+        # The epilogue divides by one scale. The largest keeps the product within the range of f16.
+        largest = weight.global_scale.max()
+        y = matmul(x, replace(weight, global_scale=largest), None, gated=False)
+        return finished([y * (largest / weight.global_scale.ravel())], gated, residual, x.dtype)
     tokens = x.reshape(-1, x.shape[-1])
     runs = _padded(tokens, _RUN).reshape(len(tokens), -1, 4, 4, 2, 4)
     reordered = runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(tokens), -1)
-    weight = _NVFP4([_words(packed), _words(scales)], x.dtype)
+    words = _NVFP4([_words(weight.packed), _words(weight.scales)], x.dtype)
     bits, matrices = 4 + 8 / BLOCK, 1 + gated
     problem = Problem(
-        len(tokens), reordered.shape[1], len(packed) // matrices, bits, _RUN, matrices
+        len(tokens), reordered.shape[1], weight.shape[0] // matrices, bits, _RUN, matrices
     )
-    y = gemm("nvfp4_matmul", reordered, weight, problem, residual, divisor=global_scale)
+    y = gemm("nvfp4_matmul", reordered, words, problem, residual, divisor=weight.global_scale)
     return y.reshape(*x.shape[:-1], -1)
 
 

@@ -13,7 +13,7 @@ from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, expo
 _ROUTER_GEMM = Op(
     references.router_gemm,
     (Kernel("pallas", gemm.router_gemm, loses=gemm.loses),),
-    axes="...H, EH -> ...E",
+    axes="...H, EH! -> ...E",
 )
 
 
@@ -96,6 +96,7 @@ def grouped_topk(
     bias: ArrayLike,
     num_groups: int,
     top_groups: int,
+    renormalize: bool = True,
     scale: float = 1.0,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
@@ -107,6 +108,7 @@ def grouped_topk(
     Args:
       logits: `[..., E]`, in `num_groups` equal runs. The results are f32 and int32 `[..., k]`.
       bias: `[E]`.
+      renormalize: If False, the weights are `scale * p[ids]`.
     """
     check = Check("grouped_topk")
     logits, num_groups = check.floats("logits", logits), check.size("num_groups", num_groups)
@@ -121,6 +123,7 @@ def grouped_topk(
         k=_count(check, "k", k, top_groups * size, "experts in top_groups"),
         num_groups=num_groups,
         top_groups=top_groups,
+        renormalize=check.flag("renormalize", renormalize),
         scale=check.number("scale", scale),
         implementation=implementation,
     )

@@ -1,31 +1,35 @@
-"""`MarlinWeight`, the ways to get one, and its matmul."""
+"""`MarlinWeight`, and the ways to get one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.quant import groups
 from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
+from pallas_ops.quant.api.stored import weight_type
+from pallas_ops.quant.api.weight import QuantizedWeight, are_equal, check_shared, stack_spec
 from pallas_ops.references import marlin as references
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
-from pallas_ops.runtime import Check, Implementation, exportable
+from pallas_ops.runtime import Check, Implementation
 
 _static = partial(field, default=None, kw_only=True, metadata={"static": True})
 
 
-@exportable
-@jax.tree_util.register_dataclass
+@weight_type
 @dataclass(frozen=True)
-class MarlinWeight:
+class MarlinWeight(QuantizedWeight):
     """A `[K, N]` matrix whose values are `(code - zero) * scale`, with a scale for each group.
 
-    The arrays are padded to whole tiles and whole groups. `docs/formats.md` has their layout.
+    The arrays are padded to whole tiles and whole groups. `docs/formats.md` has their layout. In a
+    stack of matrices, each array has the stack's axes first.
 
     Attributes:
       qweight: int32 `[K / 16, N / 64, 32 * bits]`: what `gptq_marlin_repack` gives, by tile.
@@ -94,16 +98,47 @@ class MarlinWeight:
             is_v1 = checkpoint_format == "gptq"
             fields = groups.zero_fields(check, qzeros, layout.scales.shape, bits, less_one=is_v1)
             zeros = groups.unless_symmetric(fields, bits)
-
-        rows, columns = groups.padded_shape(shape, layout.size)
-        perm = layout.perm
-        repacked = gptq_marlin_repack(
-            _padded(qweight, rows * bits // 32, columns),
-            None if perm is None else jnp.concatenate([perm, jnp.arange(shape[0], rows)]),
-            bits=bits,
-            implementation=implementation,
-        )
+        repacked = _repacked(qweight, shape, layout, bits, implementation)
         return cls._assemble(shape, repacked, layout, zeros)
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: ArrayLike,
+        weight_scale: ArrayLike,
+        weight_shape: Any,
+        weight_zero_point: ArrayLike | None = None,
+        weight_g_idx: ArrayLike | None = None,
+        *,
+        bits: int,
+        group_size: int | None = None,
+        implementation: Implementation | None = None,
+    ) -> Self:
+        """Converts the tensors of one layer in the "pack-quantized" format of compressed-tensors.
+
+        Args:
+          weight_packed: int32 `[N, K * bits / 32]`, rounded up.
+          weight_scale: `[N, groups]`.
+          weight_shape: N and K, which are not traced.
+          weight_zero_point: int32 `[N * bits / 32, groups]`. Without it the weight is symmetric.
+          weight_g_idx: As `g_idx` for `from_gptq`, whose options these are too.
+        """
+        check = Check("MarlinWeight.from_compressed_tensors")
+        bits, sizes = groups.checked_bits(check, bits), np.asarray(weight_shape).tolist()
+        check.that(np.shape(sizes) == (2,), "weight_shape", "be N and K", sizes)
+        columns, rows = (check.size("weight_shape", size) for size in sizes)
+        words = groups.checked_words(check, "weight_packed", weight_packed)
+        wanted = columns, -(-rows * bits // 32)
+        needs = f"have shape {wanted}, for weight_shape {sizes} and {bits} bits"
+        check.that(words.shape == wanted, "weight_packed", needs, words.shape)
+        scales = groups.checked_matrix(check, "weight_scale", weight_scale).T
+        layout, zeros = groups.read(check, (rows, columns), scales, weight_g_idx, group_size), None
+        if weight_zero_point is not None:
+            qzeros = groups.checked_words(check, "weight_zero_point", weight_zero_point).T
+            fields = groups.zero_fields(check, qzeros, scales.shape, bits)
+            zeros = groups.unless_symmetric(fields, bits)
+        repacked = _repacked(words.T, (rows, columns), layout, bits, implementation)
+        return cls._assemble((rows, columns), repacked, layout, zeros)
 
     @classmethod
     def from_awq(
@@ -153,26 +188,113 @@ class MarlinWeight:
         return cls._assemble(w.shape, repacked, groups.Layout(scales, size, None), None)
 
     def dequantize(self, dtype: DTypeLike) -> Array:
-        """The `[K, N]` matrix, computed in f32 and rounded once."""
         check = Check("MarlinWeight.dequantize")
-        arrays, shape = checked_marlin(check, self)
-        return _dequantize(*arrays, shape=shape, dtype=check.dtype("dtype", dtype))
+        own, dtype = self.checked(check, "weight"), check.dtype("dtype", dtype)
+        one = partial(_dequantize, shape=own.shape[-2:], dtype=dtype)
+        return own._for_each_matrix(one)(own.qweight, own.scales, own.zeros, own.perm)
 
-    def partition_specs(self, rows: Any = None, columns: Any = None) -> Self:
-        """A `PartitionSpec` for each array, to split K and N over the given mesh axes."""
+    def partition_specs(self, rows: Any = None, columns: Any = None, *, stack: Any = None) -> Self:
         check = Check("MarlinWeight.partition_specs")
         needs = "be None for a weight that is padded or reordered along them"
         check.that(rows is None or self.rows is None, "rows", needs, repr(rows))
         check.that(columns is None or self.columns is None, "columns", needs, repr(columns))
-        stack = [None] * (self.qweight.ndim - 3)
-        by_group = PartitionSpec(*stack, rows if self.group_size else None, columns)
+        leading = stack_spec(check, self.shape, stack)
+        by_group = PartitionSpec(*leading, rows if self.group_size else None, columns)
         specs: dict[str, Any] = {
-            "qweight": PartitionSpec(*stack, rows, columns),
+            "qweight": PartitionSpec(*leading, rows, columns),
             "scales": by_group,
             "zeros": None if self.zeros is None else by_group,
-            "perm": None if self.perm is None else PartitionSpec(),
+            "perm": None if self.perm is None else PartitionSpec(*leading),
         }
         return replace(self, **specs)
+
+    def checked(self, check: Check, name: str) -> Self:
+        """A shard that is cut through padding or through a group fails here."""
+        qweight = check.bits(f"{name}.qweight", self.qweight, jnp.int32)
+        fits = qweight.ndim >= 3 and qweight.shape[-1] in (128, 256) and qweight.size > 0
+        needs = "have shape [..., K / 16, N / 64, 128 or 256]"
+        check.that(fits, f"{name}.qweight", needs, qweight.shape)
+        size, stack, shape = self.group_size, self.shape[:-2], self.shape[-2:]
+        if size is not None:
+            groups.supported_size(check, f"{name}.group_size", size)
+        rows, columns = groups.padded_shape(shape, size)
+        tiles = rows // TILE_ROWS, columns // TILE_COLUMNS
+        needs = f"have {tiles} tiles, for shape {shape} and group_size={size}"
+        check.that(qweight.shape[-3:-1] == tiles, f"{name}.qweight", needs, qweight.shape[-3:-1])
+
+        by_group = *stack, rows // (size or rows), tiles[1], TILE_COLUMNS
+        scales, zeros, perm = (
+            check.floats(f"{name}.scales", self.scales, shape=by_group),
+            None,
+            None,
+        )
+        if self.zeros is not None:
+            zeros = check.floats(f"{name}.zeros", self.zeros, shape=by_group)
+        if self.perm is not None:
+            check.that(
+                self.rows is not None, f"{name}.rows", f"be set along with {name}.perm", None
+            )
+            perm = check.integers(f"{name}.perm", self.perm, shape=(*stack, shape[0]))
+        return replace(self, qweight=qweight, scales=scales, zeros=zeros, perm=perm)
+
+    def product(self, x: Array, *, quantize_input: bool) -> Array:
+        arrays = self.qweight, self.scales, self.zeros, self.perm
+        return references.product(x, *arrays, rows=self.rows, columns=self.columns)
+
+    def axes(self, n: str, k: str) -> Sequence[str]:
+        by_group = f"{k if self.group_size else '_'}{n}_"
+        return f"{k}{n}_", by_group, by_group, "_"
+
+    @property
+    def is_transposed(self) -> bool:
+        return True
+
+    @property
+    def splits(self) -> tuple[bool, bool]:
+        return self.columns is None, self.rows is None
+
+    @classmethod
+    def alike(cls, check: Check, weights: Sequence[Self]) -> Sequence[Self]:
+        """If any has zero points or an order, the others get ones that change nothing."""
+        check_shared(check, "number of bits", [w.bits for w in weights])
+        check_shared(check, "group_size", [w.group_size for w in weights])
+        check_shared(check, "dtype of scales", [w.scales.dtype for w in weights])
+
+        def filled(w: Any) -> Any:
+            *stack, rows, _ = w.shape
+            if w.zeros is None and any(other.zeros is not None for other in weights):
+                w = replace(w, zeros=jnp.full_like(w.scales, 2 ** (w.bits - 1)))
+            if w.perm is None and any(other.perm is not None for other in weights):
+                in_order = jnp.broadcast_to(jnp.arange(rows, dtype=jnp.int32), (*stack, rows))
+                w = replace(w, perm=in_order, rows=rows)
+            return w
+
+        return [filled(w) for w in weights]
+
+    @classmethod
+    def concatenated(cls, check: Check, weights: Sequence[Self]) -> Self:
+        is_shared = are_equal([w.perm for w in weights])
+        check.that(is_shared, "weights", "have one act-order", "orders that differ, or are traced")
+        first, widths = weights[0], tuple(w.shape[-1] for w in weights)
+
+        def joined(name: str, repack: Any) -> Any:
+            parts = [getattr(w, name) for w in weights]
+            if parts[0] is None or all(w.columns is None for w in weights[:-1]):
+                return None if parts[0] is None else jnp.concatenate(parts, -2)
+            return first._for_each_matrix(jax.jit(partial(repack, widths=widths)))(parts)
+
+        return replace(
+            first,
+            qweight=joined("qweight", references.concatenate_codes),
+            scales=joined("scales", references.concatenate_scales),
+            zeros=joined("zeros", references.concatenate_scales),
+            columns=sum(widths) if sum(widths) % TILE_COLUMNS else None,
+        )
+
+    def _for_each_matrix(self, function: Any) -> Any:
+        for _ in self.shape[:-2]:
+            function = jax.vmap(function)
+        return function
 
     @classmethod
     def _assemble(
@@ -199,29 +321,17 @@ _quantize = jax.jit(references.quantize, static_argnames=("bits", "group_size"))
 _dequantize = jax.jit(references.dequantize, static_argnames=("shape", "dtype"))
 
 
+def _repacked(
+    qweight: Array, shape: tuple[int, int], layout: groups.Layout, bits: int, implementation: Any
+) -> Array:
+    (rows, columns), perm = groups.padded_shape(shape, layout.size), layout.perm
+    return gptq_marlin_repack(
+        _padded(qweight, rows * bits // 32, columns),
+        None if perm is None else jnp.concatenate([perm, jnp.arange(shape[0], rows)]),
+        bits=bits,
+        implementation=implementation,
+    )
+
+
 def _padded(matrix: Array, rows: int, columns: int) -> Array:
     return jnp.pad(matrix, [(0, rows - len(matrix)), (0, columns - matrix.shape[1])])
-
-
-def checked_marlin(check: Check, weight: MarlinWeight) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """Returns its arrays and its shape. A shard cut through padding or a group fails here."""
-    qweight = check.bits("weight.qweight", weight.qweight, jnp.int32)
-    is_one = qweight.ndim == 3 and qweight.shape[-1] in (128, 256) and qweight.size > 0
-    needs = "have shape [K / 16, N / 64, 128 or 256] (use vmap or scan for a stack)"
-    check.that(is_one, "weight.qweight", needs, qweight.shape)
-    size, shape = weight.group_size, weight.shape
-    if size is not None:
-        groups.supported_size(check, "weight.group_size", size)
-    rows, columns = groups.padded_shape(shape, size)
-    tiles = rows // TILE_ROWS, columns // TILE_COLUMNS
-    needs = f"have {tiles} tiles, for shape {shape} and group_size={size}"
-    check.that(qweight.shape[:2] == tiles, "weight.qweight", needs, qweight.shape[:2])
-
-    by_group = rows // (size or rows), tiles[1], TILE_COLUMNS
-    scales, zeros, perm = check.floats("weight.scales", weight.scales, shape=by_group), None, None
-    if weight.zeros is not None:
-        zeros = check.floats("weight.zeros", weight.zeros, shape=by_group)
-    if weight.perm is not None:
-        check.that(weight.rows is not None, "weight.rows", "be set along with weight.perm", None)
-        perm = check.integers("weight.perm", weight.perm, shape=shape[:1])
-    return (qweight, scales, zeros, perm), shape

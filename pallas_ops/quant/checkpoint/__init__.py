@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. It takes the `checkpoints` extra."""

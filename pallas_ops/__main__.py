@@ -4,6 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import jax
+
+from pallas_ops.check.bench import bench
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.check.command import check
 from pallas_ops.ffi.command import architecture, build
@@ -24,7 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         metavar="architecture",
         help="such as sm_80 or sm_120 (default: this GPU's, or sm_90a without one)",
     )
+    summary = "Time the main ops beside XLA on this GPU, and print a table in Markdown."
+    timing = commands.add_parser("bench", help=summary, description=summary)
     options = parser.parse_args(arguments)
+    if options.command == "bench":
+        if jax.default_backend() != "gpu":
+            timing.error(f"it needs a GPU, and JAX is running on {jax.default_backend()}")
+        return 0 if bench() else 1
     if options.command == "build":
         return 0 if build(options.architectures) else 1
 

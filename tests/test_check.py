@@ -10,6 +10,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.__main__ import main
+from pallas_ops.check import bench
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.command import check
 from pallas_ops.check.compare import error, error_but_for_ties
@@ -101,3 +102,29 @@ def test_an_unknown_op_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["check", "rmsnorm"])
     assert "unknown op 'rmsnorm'" in capsys.readouterr().err
+
+
+def test_bench_prints_a_table_of_calls_that_agree(capsys):
+    assert bench.bench(shrink=64)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[4:-2]]
+    assert len(rows) == 9
+    assert all(len(row) == 5 and row[-1].endswith("x |") for row in rows)
+
+
+def test_bench_gives_no_speed_for_a_wrong_result(monkeypatch, capsys):
+    x = np.ones((2, 8), np.float32)
+    wrong = bench.Workload("norm", partial(po.rms_norm, x, x[0]), partial(lambda x: 1.05 * x, x))
+    monkeypatch.setattr(bench, "workloads", lambda shrink: [wrong])
+    assert not bench.bench()
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+@pytest.mark.compile
+def test_on_an_h100_bench_times_kernels(h100s):
+    sharding, calls = jax.sharding.make_single_device_sharding(h100s[0]), []
+    jax.eval_shape(lambda: calls.extend(w.ours for w in bench.workloads(1)))
+    for call in calls:
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), call.args
+        )
+        assert po.explain(call.func, *types, **call.keywords, platform="cuda")[0].kernel

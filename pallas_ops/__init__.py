@@ -5,6 +5,7 @@ from pallas_ops.attention.api import merge_attention, varlen_attention
 from pallas_ops.attention.dot_product import dot_product_attention
 from pallas_ops.attention.paged_api import mla_attention, paged_attention
 from pallas_ops.gemm.api import grouped_matmul, linear, marlin_matmul, nvfp4_matmul
+from pallas_ops.linear_attention.api import causal_conv1d, gated_delta_rule, gated_rms_norm
 from pallas_ops.moe.api import (
     ExpertSort,
     fused_moe,
@@ -48,11 +49,19 @@ from pallas_ops.runtime.choice import FallbackWarning, implementation
 from pallas_ops.runtime.explain import explain
 from pallas_ops.runtime.sharding import GatherWarning
 from pallas_ops.sampling.api import (
-    Verified,
+    LogProbs,
+    apply_penalties,
     sample,
     sampling_probs,
+    token_logprobs,
+)
+from pallas_ops.sampling.speculative import (
+    Verified,
     verify_chain_greedy,
+    verify_chain_rejection,
     verify_chain_sampling,
+    verify_tree_greedy,
+    verify_tree_sampling,
 )
 from pallas_ops.ternary.api import (
     HybridDecision,
@@ -73,6 +82,7 @@ __all__ = [
     "GatherWarning",
     "HybridDecision",
     "HybridPolicy",
+    "LogProbs",
     "MXFP4Array",
     "MarlinWeight",
     "NVFP4Array",
@@ -82,10 +92,12 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "add_type_rows",
+    "apply_penalties",
     "apply_rope",
     "apply_rope_and_cache",
     "awq_marlin_repack",
     "bias_act",
+    "causal_conv1d",
     "concatenate_weights",
     "decision_features",
     "dequantize_fp8",
@@ -94,6 +106,8 @@ __all__ = [
     "dual_rms_norm",
     "explain",
     "fused_moe",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "gather_rows",
     "gelu_and_mul",
     "gptq_marlin_repack",
@@ -131,10 +145,14 @@ __all__ = [
     "ternary_attention",
     "ternary_scores",
     "to_float16",
+    "token_logprobs",
     "topk_softmax",
     "unswizzle_scales",
     "varlen_attention",
     "verify_chain_greedy",
+    "verify_chain_rejection",
     "verify_chain_sampling",
+    "verify_tree_greedy",
+    "verify_tree_sampling",
     "write_cache",
 ]

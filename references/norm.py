@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm over the last axis."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -13,6 +14,14 @@ def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, weight_offset: float
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     return (normed * (_per_column(weight, x) + weight_offset)).astype(x.dtype)
+
+
+def gated_rms_norm(
+    x: Array, gate: Array, weight: Array, *, eps: float = 1e-6, activation: str = "silu"
+) -> Array:
+    opening = jax.nn.silu if activation == "silu" else jax.nn.sigmoid
+    y = rms_norm(x.astype(jnp.float32), weight, eps=eps) * opening(gate.astype(jnp.float32))
+    return y.astype(x.dtype)
 
 
 def add_rms_norm(

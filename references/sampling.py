@@ -1,4 +1,4 @@
-"""Sampling from filtered logits, and verifying a chain of draft tokens."""
+"""Sampling from filtered logits, and verifying a chain or a tree of draft tokens."""
 
 from typing import NamedTuple
 
@@ -14,11 +14,12 @@ Setting = Array | None
 
 
 class Verified(NamedTuple):
-    """The verdict on each chain of `N` candidates, of which `n` drafts were accepted.
+    """The verdict on each chain or tree of `N` candidates, of which `n` drafts were accepted.
 
     Attributes:
       tokens: `[..., N]`: the accepted drafts, the target's own next token, and then `fill`.
-      accept_index: `[..., N]`: where those `n + 1` tokens are in `tokens.ravel()`, and then `fill`.
+      accept_index: `[..., N]`: where the `n + 1` candidates that those tokens follow are in
+        `candidates.ravel()`, and then `fill`.
       num_accepted: `[...]`: `n`.
       draft_probs: Those that were given, with the target's probability at each rejected token.
     """
@@ -87,10 +88,110 @@ def verify_chain_sampling(
     if draft_probs is not None:
         residual -= jnp.where((accepted < length - 1)[..., None], _row(draft_probs, accepted), 0)
         draft_probs = _write_back(draft_probs, accepted, rejected, _entry(target, rejected))
-    residual = _mass(_without(residual, rejected))
-    weights = jnp.where((residual > 0).any(-1, keepdims=True), residual, _mass(target))
-    verdict = _verdict(candidates, flat_index, accepted, _draw(weights, uniform_final), fill)
+    final = _draw_final(_without(residual, rejected), target, uniform_final)
+    verdict = _verdict(candidates, flat_index, accepted, final, fill)
     return verdict._replace(draft_probs=draft_probs)
+
+
+def verify_chain_rejection(
+    candidates: Array,
+    flat_index: Array,
+    target_probs: Array,
+    draft_probs: Array | None,
+    uniform: Array,
+    uniform_final: Array,
+    *,
+    fill: int = -1,
+) -> Verified:
+    """`draft_probs` and `uniform` have a row for each draft, and may have a last one to spare."""
+    count, size = candidates.shape[-1] - 1, target_probs.shape[-1]
+    drafts = jnp.concatenate([candidates[..., 1:], jnp.full_like(candidates[..., :1], -1)], -1)
+    is_draft, p = (drafts >= 0) & (drafts < size), _mass(_entry(target_probs, drafts))
+    draft_probs = draft_probs if count else None
+    d = (
+        1
+        if draft_probs is None
+        else _mass(_entry(draft_probs[..., :count, :], drafts[..., :count]))
+    )
+    accepted = _count_leading(is_draft[..., :count] & (uniform[..., :count] * d < p[..., :count]))
+
+    target = _row(target_probs, accepted)
+    residual = _without(target, _entry(drafts, accepted))
+    if draft_probs is not None:
+        was_drawn = _entry(is_draft, accepted)[..., None]
+        residual -= jnp.where(was_drawn, _mass(_row(draft_probs, accepted)), 0)
+    final = _draw_final(residual, target, uniform_final)
+    return _verdict(candidates, flat_index, accepted, final, fill)
+
+
+def verify_tree_greedy(
+    candidates: Array, flat_index: Array, parents: Array, target_tokens: Array, *, fill: int = -1
+) -> Verified:
+    parents = _well_formed(parents)
+    path, accepted = _path(parents, candidates == _of_nodes(target_tokens, parents))
+    final = _entry(target_tokens, _entry(path, accepted))
+    return _verdict(_of_nodes(candidates, path), _of_nodes(flat_index, path), accepted, final, fill)
+
+
+def verify_tree_sampling(
+    candidates: Array,
+    flat_index: Array,
+    parents: Array,
+    target_probs: Array,
+    uniform: Array,
+    uniform_final: Array,
+    *,
+    threshold_single: float = 1.0,
+    threshold_acc: float = 1.0,
+    fill: int = -1,
+) -> Verified:
+    size, parents = target_probs.shape[-1], _well_formed(parents)
+    p = jnp.vectorize(lambda probs, i, j: probs[i, j], signature="(n,v),(n),(n)->(n)")
+    is_draft = (candidates >= 0) & (candidates < size) & (parents >= 0)
+    own = jnp.where(is_draft, _mass(p(target_probs, parents, candidates.clip(0, size - 1))), 0)
+    so_far = own + jnp.where(_are_elder_siblings(parents), own[..., None, :], 0).sum(-1)
+    is_lucky = _of_nodes(uniform, parents) < so_far / max(threshold_acc, 1e-9)
+    path, accepted = _path(parents, (own > 0) & (is_lucky | (own >= threshold_single)))
+
+    last = _entry(path, accepted)
+    target = _row(target_probs, last)
+    rejected = jnp.where(is_draft & (parents == last[..., None]), candidates, size)
+    residual = jnp.put_along_axis(target, rejected, 0, -1, inplace=False, mode="drop")
+    final = _draw_final(residual, target, uniform_final)
+    return _verdict(_of_nodes(candidates, path), _of_nodes(flat_index, path), accepted, final, fill)
+
+
+def _well_formed(parents: Array) -> Array:
+    """A node whose parent does not come before it has none, so no path reaches it."""
+    return jnp.where((parents >= 0) & (parents < _indices(parents)), parents, -1)
+
+
+def _are_elder_siblings(parents: Array) -> Array:
+    """`[..., i, j]` says whether node `j` is a sibling that is tried before node `i`."""
+    nodes = _indices(parents)
+    are_siblings = parents[..., None] == parents[..., None, :]
+    return are_siblings & (nodes[..., None, :] < nodes[..., None])
+
+
+def _path(parents: Array, passes: Array) -> tuple[Array, Array]:
+    """The nodes from the root down through each first child that passes, and how many steps."""
+    is_outdone = (_are_elder_siblings(parents) & passes[..., None, :]).any(-1)
+    nodes, count = _indices(parents), parents.shape[-1]
+    is_reached, ancestor = (nodes == 0) | (passes & ~is_outdone & (parents >= 0)), parents.clip(0)
+    for _ in range(count.bit_length()):
+        is_reached &= _of_nodes(is_reached, ancestor)
+        ancestor = _of_nodes(ancestor, ancestor)
+    return jnp.sort(jnp.where(is_reached, nodes, count)), is_reached.sum(-1, dtype=jnp.int32) - 1
+
+
+def _of_nodes(x: Array, nodes: Array) -> Array:
+    return jnp.take_along_axis(x, nodes, -1, mode="clip")
+
+
+def _draw_final(residual: Array, target: Array, uniform: Array) -> Array:
+    """A token from what is left of the target, or from the target if nothing is."""
+    has_mass = (residual > 0).any(-1, keepdims=True)
+    return _draw(_mass(jnp.where(has_mass, residual, target)), uniform)
 
 
 def _filtered_weights(

@@ -16,6 +16,8 @@ API_PAGES = (
     "api.md",
     "attention.md",
     "checkpoints.md",
+    "linear-attention.md",
+    "sampling.md",
     "formats.md",
     "sharding.md",
     "moe.md",

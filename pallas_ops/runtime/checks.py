@@ -118,8 +118,8 @@ class Check:
         self.that(fits, name, f"broadcast to the {kind} axes {shape}", f"shape {x.shape}")
         return jnp.broadcast_to(x, shape)
 
-    def key(self, name: str, value: Any) -> Array:
-        """One typed PRNG key, from one of either kind."""
+    def key(self, name: str, value: Any, rows: tuple[int, ...] = ()) -> Array:
+        """One typed PRNG key or one for each of `rows`, from typed keys or raw ones."""
         key = self._array(name, value)
         try:
             if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -127,7 +127,8 @@ class Check:
         except TypeError:
             got = jax.typeof(key).str_short()
             raise TypeError(f"{self.op}: {name} must be a PRNG key, got {got}") from None
-        self.that(key.ndim == 0, name, "be a single key (vmap over several)", f"shape {key.shape}")
+        needs = "be a single key" + f", or one for each of the {rows} rows" * bool(rows)
+        self.that(key.shape in ((), rows), name, needs, f"shape {key.shape}")
         return key
 
     def counts(self, name: str, counts: Array, rows: tuple[int, ...]) -> None:

@@ -72,7 +72,7 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
         own = ", ".join(map(str, call.op.kernels)) or "none"
         raise ValueError(_cannot_run(call, f"the op has no {name} kernel (it has {own})"))
     if not call.op.kernels:
-        return Choice("xla", None, "the op needs no kernel")
+        return Choice("xla", None, "the op has no kernel")
     if platform != "cuda" and name is None:
         return Choice("xla", None, f"kernels need an NVIDIA GPU, not {platform}")
     if platform != "cuda" and not call.is_interpreted:

@@ -1,6 +1,7 @@
-"""Sampling, and the verification step of speculative decoding."""
+"""Sampling, with the penalties before it and the log-probabilities after."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,14 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_ops.references import logits as logit_references
 from pallas_ops.references import sampling as references
-from pallas_ops.references.sampling import Verified
+from pallas_ops.references.logits import LogProbs
 from pallas_ops.runtime import Check, Implementation, Op, dispatch, exportable
 from pallas_ops.sampling import kernels
 
-exportable(Verified)
+exportable(LogProbs)
 
-_F32 = (jnp.float32,)
 _SETTINGS = "...?, ...?, ...?, ...?"
 
 _SAMPLING_PROBS = Op(
@@ -71,7 +72,8 @@ def sample(
     """One token for each row, drawn from `sampling_probs(logits, ...)`. Temperature 0 is argmax.
 
     Args:
-      key: One PRNG key. For a key of its own for each row, `vmap` over both.
+      key: One PRNG key, or `[...]`, one for each row. A row's token then depends on nothing else in
+        the batch. For a seeded request, use `fold_in(key(seed), position)`.
       logits: `[..., V]`.
 
     Returns:
@@ -80,108 +82,98 @@ def sample(
     check = Check("sample")
     logits = _logits(check, logits)
     settings = _settings(check, logits, temperature, top_k, top_p, min_p)
-    uniforms = jax.random.uniform(check.key("key", key), (*logits.shape[:-1], 2), jnp.float32)
+    uniforms = _uniforms(check, key, logits.shape[:-1])
     return dispatch(_SAMPLE, logits, uniforms, *settings, implementation=implementation)
 
 
-_VERIFY_CHAIN_GREEDY = Op(
-    references.verify_chain_greedy,
-    (kernels.VERIFY_CHAIN_GREEDY,),
-    axes="...n, ...n, ...n -> ...n, ...n, ...",
+_APPLY_PENALTIES = Op(
+    logit_references.apply_penalties, (), axes="...v, ...p, ...o, ...?, ...?, ...? -> ...v"
 )
 
 
-def verify_chain_greedy(
-    candidates: ArrayLike,
-    target_tokens: ArrayLike,
+def apply_penalties(
+    logits: ArrayLike,
+    prompt_tokens: ArrayLike,
+    output_tokens: ArrayLike,
     *,
-    fill: int = -1,
+    repetition: ArrayLike = 1.0,
+    frequency: ArrayLike = 0.0,
+    presence: ArrayLike = 0.0,
     implementation: Implementation | None = None,
-) -> Verified:
-    """Accepts drafts while `candidates[i + 1] == target_tokens[i]`, then adds the target's token.
+) -> Array:
+    """`l / repetition if l > 0 else l * repetition`, less `frequency * count + presence`, in f32.
+
+    As in vLLM, the first is for a token that is in the prompt or the output, and the second for one
+    that is in the output `count` times. Each setting is a number, or broadcasts to the rows.
 
     Args:
-      candidates: `[..., N]`: the last committed token, and then `N - 1` drafts.
-      target_tokens: `[..., N]`: the target model's argmax after each candidate.
-      fill: What the results hold after the final token.
+      logits: `[..., V]`.
+      prompt_tokens: `[..., P]`, whose leading axes broadcast to the rows. An id outside the
+        vocabulary, such as -1, is padding.
+      output_tokens: `[..., O]`, likewise. To verify drafts, give each position those before it too.
+      repetition: Above 0. In a JAX array, any other value turns it off.
     """
-    check = Check("verify_chain_greedy")
-    candidates = _candidates(check, candidates)
-    results = dispatch(
-        _VERIFY_CHAIN_GREEDY,
-        candidates,
-        _flat_index(candidates),
-        check.integers("target_tokens", target_tokens, shape=candidates.shape),
-        fill=check.integer("fill", fill),
+    check = Check("apply_penalties")
+    logits, limits = _logits(check, logits), jnp.finfo(jnp.float32)
+    rows, tiny, most = logits.shape[:-1], float(limits.tiny), float(limits.max)
+
+    def history(name: str, value: ArrayLike) -> Array:
+        is_empty_list = isinstance(value, list) and not value
+        tokens = check.integers(name, np.zeros(0, np.int32) if is_empty_list else value)
+        check.that(tokens.ndim > 0, name, "have an axis of tokens", "a scalar")
+        return check.broadcast(name, tokens, "row", (*rows, tokens.shape[-1]))
+
+    return dispatch(
+        _APPLY_PENALTIES,
+        logits,
+        history("prompt_tokens", prompt_tokens),
+        history("output_tokens", output_tokens),
+        check.per_row("repetition", repetition, rows, jnp.float32, at_least=tiny, at_most=most),
+        check.per_row("frequency", frequency, rows, jnp.float32, at_least=-most, at_most=most),
+        check.per_row("presence", presence, rows, jnp.float32, at_least=-most, at_most=most),
         implementation=implementation,
     )
-    return Verified(*results)
 
 
-_VERIFY_CHAIN_SAMPLING = Op(
-    references.verify_chain_sampling,
-    (kernels.VERIFY_CHAIN_SAMPLING,),
-    axes=lambda *arrays, **_: (
-        "...n, ...n, ...nv, ...n, ..., ...nv -> ...n, ...n, ..."
-        + ("" if arrays[-1] is None else ", ...nv")
-    ),
-)
+_TOKEN_LOGPROBS = Op(logit_references.token_logprobs, (), axes="...v, ... -> ..., ..., ...k, ...k")
 
 
-def verify_chain_sampling(
-    candidates: ArrayLike,
-    target_probs: ArrayLike,
-    uniform: ArrayLike,
-    uniform_final: ArrayLike,
+def token_logprobs(
+    logits: ArrayLike,
+    tokens: ArrayLike,
     *,
-    draft_probs: ArrayLike | None = None,
-    threshold_single: float = 1.0,
-    threshold_acc: float = 1.0,
-    fill: int = -1,
+    top: int = 0,
     implementation: Implementation | None = None,
-) -> Verified:
-    """Accepts drafts while `p >= threshold_single or uniform <= p / threshold_acc`, then draws.
+) -> LogProbs:
+    """`log_softmax(logits)` in f32 at `tokens`, their ranks, and each row's `top` likeliest.
 
-    `p` is `target_probs[i, candidates[i + 1]]`, and must be above 0 for the second test. A draft
-    outside the vocabulary, such as -1, is rejected. The final token is drawn from the target's
-    next row, less the rejected draft if there is one and that leaves any mass. With the defaults,
-    the tokens follow the target's distribution exactly, however the drafts were chosen.
+    They are of the logits as given. vLLM reports the model's own, before penalties, temperature and
+    filters. NaN counts as `-inf`, as does the logit of a token outside the vocabulary.
 
     Args:
-      candidates: `[..., N]`: the last committed token, and then `N - 1` drafts.
-      target_probs: f32 `[..., N, V]`, for the token after each candidate. NaN counts as 0.
-      uniform: f32 `[..., N]` in `[0, 1)`. The last column is unused.
-      uniform_final: f32 `[...]` in `[0, 1)`, for the final token.
-      draft_probs: f32 `[..., N, V]`, subtracted from the target's row after a rejection. It has no
-        say in acceptance, so anything but zeros changes the distribution. It is returned with the
-        target's probability at the rejected token, in place if it is donated.
-      threshold_single, threshold_acc: From 0 to 1. Lower ones give up exactness to accept more.
-      fill: What the results hold after the final token.
+      logits: `[..., V]`.
+      tokens: `[...]`. For a prompt, row `t` scores token `t + 1`.
+      top: From 0 to V.
     """
-    check = Check("verify_chain_sampling")
-    candidates = _candidates(check, candidates)
-    probs = check.floats("target_probs", target_probs, dtypes=_F32)
-    needs = f"have the axes of candidates, {candidates.shape}, and then at least one token"
-    fits = probs.shape[:-1] == candidates.shape and probs.shape[-1] != 0
-    check.that(fits, "target_probs", needs, f"shape {probs.shape}")
+    check = Check("token_logprobs")
+    logits, top = _logits(check, logits), check.integer("top", top)
+    check.that(0 <= top <= logits.shape[-1], "top", f"be from 0 to {logits.shape[-1]}", top)
+    tokens = check.integers("tokens", tokens, shape=logits.shape[:-1])
+    results = dispatch(_TOKEN_LOGPROBS, logits, tokens, top=top, implementation=implementation)
+    return LogProbs(*results)
 
-    def floats(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
-        return check.floats(name, value, shape=shape, min_rank=0, dtypes=_F32)
 
-    results = dispatch(
-        _VERIFY_CHAIN_SAMPLING,
-        candidates,
-        _flat_index(candidates),
-        probs,
-        floats("uniform", uniform, candidates.shape),
-        floats("uniform_final", uniform_final, candidates.shape[:-1]),
-        None if draft_probs is None else floats("draft_probs", draft_probs, probs.shape),
-        threshold_single=check.number("threshold_single", threshold_single, at_least=0, at_most=1),
-        threshold_acc=check.number("threshold_acc", threshold_acc, at_least=0, at_most=1),
-        fill=check.integer("fill", fill),
-        implementation=implementation,
-    )
-    return Verified(*results)
+def _uniforms(check: Check, value: ArrayLike, rows: tuple[int, ...]) -> Array:
+    """Two for each row. With a key of its own, a row's are those that it would get alone."""
+    key = check.key("key", value, rows)
+    if key.ndim == 0:
+        return jax.random.uniform(key, (*rows, 2), jnp.float32)
+    kind = str(jax.random.key_impl(key))  # Under vmap, RBG draws every row from the first key.
+    check.that("rbg" not in kind, "key", "be of a kind whose rows are independent", kind)
+    draw: Any = partial(jax.random.uniform, shape=(2,), dtype=jnp.float32)
+    for _ in rows:
+        draw = jax.vmap(draw)
+    return draw(key)
 
 
 def _logits(check: Check, value: ArrayLike) -> Array:
@@ -202,19 +194,3 @@ def _settings(
         None if top_p is None else per_row("top_p", top_p, jnp.float32, 0, 1),
         None if min_p is None else per_row("min_p", min_p, jnp.float32, 0, 1),
     )
-
-
-def _candidates(check: Check, value: ArrayLike) -> Array:
-    candidates = check.integers("candidates", value)
-    shape = f"shape {candidates.shape}"
-    has_committed = candidates.ndim > 0 and candidates.shape[-1] != 0
-    check.that(has_committed, "candidates", "be [..., N] with N at least 1", shape)
-    fits = jax.export.is_symbolic_dim(candidates.size) or candidates.size < 2**31
-    check.that(fits, "candidates", "have fewer than 2**31 elements, for accept_index", shape)
-    return candidates
-
-
-def _flat_index(candidates: Array) -> Array:
-    """Each candidate's place when flattened. It is an operand because a shard cannot know it."""
-    numpy: Any = jnp if jax.export.is_symbolic_dim(candidates.size) else np  # An iota is a launch.
-    return jnp.asarray(numpy.arange(candidates.size, dtype=np.int32).reshape(candidates.shape))

@@ -10,6 +10,8 @@ from pallas_ops.check.case import BF16, F16, F32, Case, Random, integers, normal
 from pallas_ops.sampling.api import (
     sample,
     sampling_probs,
+)
+from pallas_ops.sampling.speculative import (
     verify_chain_greedy,
     verify_chain_sampling,
 )

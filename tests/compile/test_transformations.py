@@ -1,5 +1,7 @@
 """What `vmap`, sharding, loops and `grad` make of a kernel, read from the compiled program."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ import pallas_ops as po
 from pallas_ops.check.cases import CASES
 from tests.support import (
     FIRST_CASES,
+    QUANTIZERS,
     TARGETS,
     collectives,
     each,
@@ -275,3 +278,18 @@ def test_a_speculative_step_under_shard_map(axis_type, h100s):
     program = jax.jit(mapped).lower(*arguments).compile()
     assert not collectives(program)
     assert instructions(program)["cuda"] == 3
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int4", "nvfp4"])
+def test_the_gradient_of_a_half_matmul_has_only_half_gemms(kind, h100s):
+    def loss(x, weight):
+        return jnp.square(po.linear(x, weight, gated=True)).sum()
+
+    x = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
+    weight = x if kind == "bf16" else jax.eval_shape(QUANTIZERS[kind], x)
+    sharding = make_single_device_sharding(h100s[0])
+    types = jax.tree.map(lambda t: t.update(sharding=sharding), (x, weight))
+    text = jax.jit(jax.grad(loss, (0, 1) if kind == "bf16" else 0)).lower(*types).as_text()
+    operands = re.findall(r"dot_general.* : \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\) ->", text)
+    assert len(operands) >= 2
+    assert set(operands) == {("bf16", "bf16")}

@@ -211,3 +211,16 @@ REFUSED = {
 def test_an_option_that_would_be_dropped_is_refused(message):
     with pytest.raises(ValueError, match=f"linear: {message}"):
         po.linear(**{"x": X, "weight": X} | REFUSED[message])
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("kind", ["bf16", "mxfp4"])
+def test_a_skipped_expert_has_no_gradient(kind):
+    inputs = layer(TYPES[kind]) | {"ids": np.array([[0, 3], [-1, 7], [2, 0], [0, -1], [2, 2]])}
+    inputs["x"][1] = inputs["down_bias"][1] = inputs["gate_up_bias"][1] = np.nan
+    moving = {name: inputs.pop(name) for name in ("x", "weights", "gate_up_bias", "down_bias")}
+    got = jax.grad(lambda moving: po.fused_moe(**moving, **inputs).sum(dtype=jnp.float32))(moving)
+    np.testing.assert_array_equal(got["weights"] != 0, np.isin(inputs["ids"], [0, 2]))
+    for name in ("x", "gate_up_bias", "down_bias"):
+        assert np.isfinite(np.float32(got[name])).all()
+        assert not got[name][1].any()

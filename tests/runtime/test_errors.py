@@ -161,7 +161,7 @@ BAD_VALUES = {
         8, 8, theta=1e4, scaling=YARN | {"rope_theta": 5e5}
     ),
     "sample: logits must have at least one token": lambda: po.sample(KEY, X[:, :0]),
-    "sample: key must be a single key": lambda: po.sample(jax.random.split(KEY, 4), X),
+    "sample: key must be a single key": lambda: po.sample(jax.random.split(KEY, 3), X),
     "sample: temperature must be from 0 to inf, got -1": lambda: po.sample(KEY, X, temperature=-1),
     "sample: temperature must .* got nan": lambda: po.sample(KEY, X, temperature=float("nan")),
     "sample: top_k must be from -1": lambda: po.sample(KEY, X, top_k=-2),

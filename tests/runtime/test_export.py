@@ -53,6 +53,7 @@ PYTREES = {
         x[:, None], po.quantize_ternary(x[:, None]), x[:, None], x[:, None]
     ),
     po.ExpertSort: lambda x: po.sort_by_expert(po.topk_softmax(x, 2)[1], 48),
+    po.LogProbs: lambda x: po.token_logprobs(x, x.argmin(1), top=2),
     po.Verified: lambda x: po.verify_chain_greedy(x.argmin(1), x.argmax(1)),
 }
 

@@ -1,154 +1,80 @@
-"""Reading a Hugging Face checkpoint of a Llama, a Qwen3 or a Granite mixture of experts."""
+"""Reading a Hugging Face checkpoint of any family that the decoder runs."""
 
-import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jax import Array
+import jax
+from jax.sharding import Mesh, SingleDeviceSharding
 from jax.typing import DTypeLike
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-import pallas_ops as po
-from examples import hub, matrices
-from examples.hub import CheckpointError, read_json, read_text, read_weights
-from examples.llama import Config, Dense, Experts, Layer, Matrix, Model
+from examples import hub, parallel
+from examples.chat import as_chat
+from examples.decoder import Model
+from examples.families import deepseek, gemma, gpt_oss, llama, qwen, qwen_next
+from examples.families.reader import Reader
 
-_DENSE, _WITH_EXPERTS = ["llama", "qwen3"], ["granitemoe", "qwen3_moe"]
-_SUPPORTED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "partial_rotary_factor": 1.0,
-    "use_sliding_window": False,
+__all__ = ["FAMILIES", "as_chat", "load_model", "locate"]
+
+FAMILIES = {
+    name: family
+    for module in (llama, qwen, gemma, gpt_oss, deepseek, qwen_next)
+    for name, family in module.FAMILIES.items()
 }
+
+_NO_PART_IN_THE_LOGITS = (
+    r"^(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.",
+    r"\.rotary_emb\.inv_freq$",
+    r"\.self_attn\.([qkv]_proj\.)?[qkv]_scale$",  # They are for a cache in FP8, and ours is not.
+)
 
 
 def locate(name: str, quantize: str | None = None) -> Path:
-    return hub.locate(name, _read_config)
+    """The folder of a model, which is downloaded only if its config can be run."""
+
+    def check(folder: Path) -> None:
+        if _read_config(folder).get("quantization_config") and quantize:
+            raise hub.CheckpointError(f"cannot quantise to {quantize}: {name} is quantised already")
+
+    return hub.locate(name, check)
 
 
-def load_model(folder: Path, dtype: DTypeLike, quantize: str | None = None) -> Model:
-    """`quantize` is one of `matrices.FORMATS`. It rounds the layers, but not the embeddings."""
+def load_model(
+    folder: Path, dtype: DTypeLike, quantize: str | None = None, mesh: Mesh | None = None
+) -> Model:
+    """Every tensor is read, or else refused by name.
+
+    Args:
+      quantize: One of `matrices.FORMATS`. It rounds the layers, but not the embeddings.
+      mesh: The devices to split the model over. It is then put together on the host.
+    """
     settings = _read_config(folder)
+    host = mesh and SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    stored = hub.read_weights(folder, dtype, host)
+    tensors = {_as_text_model(name): stored.pop(name) for name in list(stored)}
     try:
-        stop = _stop_tokens(folder, settings)
-        return _assemble(settings, read_weights(folder, dtype), quantize, stop)
+        reader = Reader(settings, tensors, dtype, quantize, joins=mesh is None)
+        model = FAMILIES[settings["model_type"]].read(reader)
     except KeyError as missing:
-        raise CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
-
-
-def as_chat(folder: Path, message: str) -> str | None:
-    """`message` as the user's turn in the model's chat template, or None if it has none."""
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    file = folder / "chat_template.jinja"
-    template = read_text(file) if file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}["default"]
-    if template is None:
-        return None
-    tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token")
-    }
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    messages = [{"role": "user", "content": message}]
-    try:
-        return environment.from_string(template).render(
-            messages=messages, add_generation_prompt=True, strftime_now=time.strftime, **tokens
-        )
-    except TemplateError as error:
-        raise CheckpointError(f"the chat template in {folder} failed: {error}") from error
+        raise hub.CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
+    hub.refuse_unread(tensors, *_NO_PART_IN_THE_LOGITS)
+    return model if mesh is None else parallel.shard(model, mesh)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    return hub.read_config(folder, _DENSE + _WITH_EXPERTS, _SUPPORTED)
+    settings = hub.read_json(folder / "config.json")
+    if isinstance(text := settings.get("text_config"), dict):  # There is a vision model too.
+        shared = "eos_token_id", "tie_word_embeddings", "quantization_config"
+        settings = text | {key: settings[key] for key in shared if settings.get(key) is not None}
+    hub.check_architecture(settings, FAMILIES)
+    family = FAMILIES[settings["model_type"]]
+    settings = family.defaults | settings
+    if settings.get("use_sliding_window") is False:
+        settings["sliding_window"] = None
+    hub.check_fixed(settings, family.fixed | {"is_causal": True})
+    generation = hub.read_json(folder / "generation_config.json", optional=True)
+    return settings | {"eos_token_id": (settings | generation).get("eos_token_id")}
 
 
-def _stop_tokens(folder: Path, settings: dict[str, Any]) -> tuple[int, ...]:
-    generation = read_json(folder / "generation_config.json", optional=True)
-    stop = (settings | generation).get("eos_token_id")
-    return (stop,) if isinstance(stop, int) else tuple(stop or ())
-
-
-def _assemble(
-    settings: dict[str, Any],
-    weights: dict[str, Any],
-    quantize: str | None,
-    stop: tuple[int, ...],
-) -> Model:
-    kind = settings["model_type"]
-    head_norms = ("q_norm", "k_norm") if kind.startswith("qwen3") else ()
-
-    def layer(index: int) -> Layer:
-        prefix = f"model.layers.{index}"
-
-        def joined(block: str, *names: str) -> list[Matrix]:
-            return matrices.take(weights, [f"{prefix}.{block}.{x}_proj" for x in names], quantize)
-
-        def stacked(count: int, *names: str) -> Any:
-            return po.stack_weights(joined(f"mlp.experts.{e}", *names)[0] for e in range(count))
-
-        def mlp() -> Dense | Experts:
-            if kind == "granitemoe":
-                block, names = "block_sparse_moe", ("router.layer", "input_linear", "output_linear")
-                return Experts(*(weights[f"{prefix}.{block}.{name}.weight"] for name in names))
-            router = weights.get(f"{prefix}.mlp.gate.weight")
-            if router is None:
-                return Dense(joined("mlp", "gate", "up"), joined("mlp", "down")[0])
-            return Experts(router, stacked(len(router), "gate", "up"), stacked(len(router), "down"))
-
-        return Layer(
-            attention_norm=weights[f"{prefix}.input_layernorm.weight"],
-            qkv=joined("self_attn", "q", "k", "v"),
-            attention_out=joined("self_attn", "o")[0],
-            mlp_norm=weights[f"{prefix}.post_attention_layernorm.weight"],
-            mlp=mlp(),
-            **{name: weights[f"{prefix}.self_attn.{name}.weight"] for name in head_norms},
-        )
-
-    if not isinstance(weights.get("lm_head.weight"), Array | None):
-        raise CheckpointError("unsupported quantised lm_head: this example needs it in floats")
-    heads = settings["num_attention_heads"]
-    config = Config(
-        kv_heads=settings.get("num_key_value_heads") or heads,
-        head_dim=settings.get("head_dim") or settings["hidden_size"] // heads,
-        eps=settings["rms_norm_eps"],
-        max_positions=settings["max_position_embeddings"],
-        stop_tokens=stop,
-    )
-    if kind in _WITH_EXPERTS:
-        config = replace(config, experts_per_token=settings["num_experts_per_tok"])
-    if kind == "qwen3_moe":
-        config = replace(config, renormalize=settings.get("norm_topk_prob", False))
-    if kind == "granitemoe":
-        config = _for_granite(config, settings)
-    scaling = settings.get("rope_parameters") or settings.get("rope_scaling")
-    theta = (settings | (scaling or {})).get("rope_theta", 10000.0)
-    embedding = weights["model.embed_tokens.weight"]
-    is_tied = settings.get("tie_word_embeddings") and "lm_head.weight" not in weights
-    return Model(
-        embedding=embedding,
-        layers=[layer(index) for index in range(settings["num_hidden_layers"])],
-        final_norm=weights["model.norm.weight"],
-        unembedding=embedding if is_tied else weights["lm_head.weight"],
-        rope=po.rope_cache(config.max_positions, config.head_dim, theta=theta, scaling=scaling),
-        config=config,
-    )
-
-
-def _for_granite(config: Config, settings: dict[str, Any]) -> Config:
-    """Granite scales what each block adds to the residual. Dividing the residual by as much costs
-    nothing, since only norms read it, and they need only their epsilon divided to match."""
-    residual = settings.get("residual_multiplier", 1.0)
-    return replace(
-        config,
-        eps=config.eps / residual**2,
-        embedding_scale=settings.get("embedding_multiplier", 1.0) / residual,
-        attention_scale=settings.get("attention_multiplier", 1.0),
-        logit_scale=1 / settings.get("logits_scaling", 1.0),
-    )
+def _as_text_model(name: str) -> str:
+    """The name that a tensor would have with no vision model beside it."""
+    return name.replace("language_model.", "", 1)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import pallas_ops as po
-from examples import llama
-from examples.llama import KVCache, Model
+from examples import decoder
+from examples.decoder import KVCache, Model
 
 
 class Sampling(NamedTuple):
@@ -80,8 +80,8 @@ def prefill(
     starts, stops = prompts.cu_seqlens[:-1], prompts.cu_seqlens[1:]
     columns = jnp.arange(longest + max_new_tokens)
     tokens, lengths = prompts.tokens.take(starts[:, None] + columns, mode="clip"), stops - starts
-    cache = llama.empty_cache(model, len(starts), len(columns) + MOST_DRAFTS)
-    hidden, cache = llama.prefill(model, *prompts, cache)
+    cache = decoder.empty_cache(model, len(starts), len(columns) + MOST_DRAFTS)
+    hidden, cache = decoder.prefill(model, *prompts, cache)
     state = Decoding(tokens, lengths, lengths + max_new_tokens, cache, jax.random.key(seed))
     return _sampled(model, state, hidden[stops - 1], jnp.ones_like(lengths), sampling)
 
@@ -91,7 +91,7 @@ def decode(model: Model, state: Decoding, sampling: Sampling = GREEDY) -> Decodi
     """Adds to each text until a stop token, or its limit."""
 
     def step(state: Decoding) -> Decoding:
-        hidden, cache = llama.extend(model, state.last(1), state.lengths - 1, state.cache)
+        hidden, cache = decoder.extend(model, state.last(1), state.lengths - 1, state.cache)
         counts = jnp.minimum(room(model, state), 1)
         return _sampled(model, state._replace(cache=cache), hidden[:, 0], counts, sampling)
 
@@ -110,5 +110,5 @@ def is_stop(model: Model, tokens: Array) -> Array:
 def _sampled(
     model: Model, state: Decoding, hidden: Array, counts: Array, sampling: Sampling
 ) -> Decoding:
-    tokens = po.sample(state.step_key(), llama.logits(model, hidden), **sampling._asdict())
+    tokens = po.sample(state.step_key(), decoder.logits(model, hidden), **sampling._asdict())
     return state.appended(tokens[:, None], counts)

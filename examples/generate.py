@@ -1,4 +1,4 @@
-"""Generates text with a Llama, a Qwen3 or a Granite mixture of experts, on pallas-ops."""
+"""Generates text with any model that the decoder runs, on pallas-ops."""
 
 import argparse
 import sys
@@ -14,25 +14,17 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import checkpoint, decoding, hub, llama, matrices, speculation
-
-SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+from examples import chat, checkpoint, cli, decoding, hub, parallel, speculation
+from examples.cli import LARGER, SMALL
+from examples.decoder import Model
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = cli.parser_for(__doc__, f"{SMALL}; with --draft, {LARGER}")
     add = parser.add_argument
-    add("--model", help=f"Hugging Face name, or folder (default: {SMALL}; with --draft, {LARGER})")
     add("--prompt", action="append", help="the user's message; give several for a batch")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-new-tokens", type=int, default=64, help="stop after this many (default: 64)")
-    add("--dtype", choices=hub.DTYPES, help="default: bf16 for kernels, else f32")
-    add("--quantize", choices=matrices.FORMATS, help="round the layers' weights while loading")
-    add(
-        "--implementation",
-        choices=["pallas", "cuda", "xla", "interpret"],
-        help="default: the fastest",
-    )
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, help="0 is greedy (default: 0, or 1 with a filter)")
     add("--top-k", type=int, help="keep this many tokens")
@@ -48,12 +40,20 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help=f"a smaller model with the same tokenizer (alone: {SMALL})",
     )
     add("--draft-tokens", type=int, default=4, help="drafts a step, 1 to 64 (default: 4)")
+    add(
+        "--draft-branches", type=int, default=1, help="a tree, with this many choices at each depth"
+    )
 
     options = parser.parse_args(arguments)
     if options.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be at least 1, got {options.max_new_tokens}")
     if not 1 <= options.draft_tokens <= decoding.MOST_DRAFTS:
         parser.error(f"--draft-tokens must be from 1 to 64, got {options.draft_tokens}")
+    branches, most = options.draft_branches, (speculation.MOST_NODES - 1) // options.draft_tokens
+    if branches != 1 and not (options.draft and 1 < branches <= most):
+        parser.error(
+            f"--draft-branches needs --draft, and may be up to {max(most, 1)}, got {branches}"
+        )
     if not 0 <= options.seed < 2**31:
         parser.error(f"--seed must be from 0 to 2**31 - 1, got {options.seed}")
     options.prompt = options.prompt or ["Why is the sky blue?"]
@@ -72,11 +72,11 @@ def sampling_of(options: argparse.Namespace) -> decoding.Sampling:
     return sampling
 
 
-def load_draft(name: str, dtype: str, tokenizer: Tokenizer) -> llama.Model:
-    folder = checkpoint.locate(name)
+def load_draft(options: argparse.Namespace, tokenizer: Tokenizer) -> Model:
+    folder = checkpoint.locate(name := options.draft)
     if hub.load_tokenizer(folder).get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"the draft model {name} has another vocabulary than the model")
-    return checkpoint.load_model(folder, hub.DTYPES[dtype])
+    return checkpoint.load_model(folder, hub.DTYPES[options.dtype], mesh=options.mesh)
 
 
 def timed(function: Any, *arguments: Any, **static: Any) -> tuple[Any, float, Any]:
@@ -90,20 +90,15 @@ def timed(function: Any, *arguments: Any, **static: Any) -> tuple[Any, float, An
 
 
 def generate(options: argparse.Namespace) -> None:
-    device, sampling = jax.devices()[0], sampling_of(options)
-    has_kernels = device.platform != "cpu" or options.implementation == "interpret"
-    dtype = options.dtype or ("bf16" if has_kernels else "f32")
-    folder = checkpoint.locate(options.model, options.quantize)
-    model, tokenizer = (
-        checkpoint.load_model(folder, hub.DTYPES[dtype], options.quantize),
-        hub.load_tokenizer(folder),
-    )
-    draft = None if options.draft is None else load_draft(options.draft, dtype, tokenizer)
+    sampling = sampling_of(options)
+    folder, model = cli.load(options)
+    tokenizer = hub.load_tokenizer(folder)
+    draft = None if options.draft is None else load_draft(options, tokenizer)
 
-    chats = [None if options.raw else checkpoint.as_chat(folder, text) for text in options.prompt]
+    chats = [None if options.raw else chat.as_chat(folder, text) for text in options.prompt]
     ids = [
-        tokenizer.encode(chat or text, add_special_tokens=chat is None).ids
-        for chat, text in zip(chats, options.prompt, strict=True)
+        tokenizer.encode(turn or text, add_special_tokens=turn is None).ids
+        for turn, text in zip(chats, options.prompt, strict=True)
     ]
     longest = max(map(len, ids))
     if not all(ids):
@@ -114,37 +109,37 @@ def generate(options: argparse.Namespace) -> None:
             f"the model's context of {model.config.max_positions}"
         )
 
-    # By default a GPU multiplies f32 matrices in TF32.
-    with jax.default_matmul_precision("highest" if dtype == "f32" else "default"):
-        prompts, acceptance = decoding.Prompts.of(ids), ""
-        prefill = model, prompts, longest, options.max_new_tokens, sampling, options.seed
-        text = decoding.prefill(*prefill)
-        if draft is None:
-            text, seconds, ops = timed(decoding.decode, model, text, sampling=sampling)
-        else:
-            state = speculation.start(draft, prompts, text)
-            settings = {"drafts": options.draft_tokens, "sampling": sampling}
-            state, seconds, ops = timed(speculation.decode, model, draft, state, **settings)
-            text, accepted, drafted = state.text, int(state.accepted), int(state.drafted)
-            share = accepted / max(drafted, 1)
-            acceptance = f"Acceptance rate {share:.0%}: {accepted} of {drafted} drafts\n"
+    prompts, acceptance = decoding.Prompts.of(ids), ""
+    prefill = model, prompts, longest, options.max_new_tokens, sampling, options.seed
+    text = decoding.prefill(*prefill)
+    if draft is None:
+        text, seconds, ops = timed(decoding.decode, model, text, sampling=sampling)
+    else:
+        state = speculation.start(draft, prompts, text)
+        shape = {"drafts": options.draft_tokens, "branches": options.draft_branches}
+        state, seconds, ops = timed(
+            speculation.decode, model, draft, state, **shape, sampling=sampling
+        )
+        text, accepted, drafted = state.text, int(state.accepted), int(state.drafted)
+        share = accepted / max(drafted, 1)
+        acceptance = f"Acceptance rate {share:.0%}: {accepted} of {drafted} drafts\n"
 
-    for i, (prompt, chat) in enumerate(zip(options.prompt, chats, strict=True)):
-        new_tokens = text.tokens[i, len(ids[i]) : int(text.lengths[i])].tolist()
-        print(f"{prompt}{'' if chat is None else '\n\n'}{tokenizer.decode(new_tokens)}\n")
-    count = int(text.lengths.sum()) - len(prompts.tokens)
+    tokens, lengths = jax.device_get(jax.jit(parallel.whole)(model, (text.tokens, text.lengths)))
+    if jax.process_index() != 0:
+        return
+    for i, (prompt, turn) in enumerate(zip(options.prompt, chats, strict=True)):
+        new_text = tokenizer.decode(tokens[i, len(ids[i]) : lengths[i]].tolist())
+        print(f"{prompt}{'' if turn is None else '\n\n'}{new_text}\n")
+    count = int(lengths.sum()) - len(prompts.tokens)
     rate = (count - len(ids)) / seconds  # The first of each came from the prefill.
-    print(f"{count} new tokens, {rate:.1f} tokens/s ({dtype}, {device.device_kind})")
+    print(
+        f"{count} new tokens, {rate:.1f} tokens/s ({options.dtype}, {jax.devices()[0].device_kind})"
+    )
     print(f"{acceptance}\nPrefill:\n{po.explain(decoding.prefill, *prefill)}\n\nDecode:\n{ops}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = parse(arguments)
-    try:
-        with po.implementation(options.implementation):
-            generate(options)
-    except ValueError as error:
-        sys.exit(f"error: {error}")
+    cli.run(generate, parse(arguments))
 
 
 if __name__ == "__main__":

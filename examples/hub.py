@@ -1,13 +1,15 @@
 """Reading the files of a Hugging Face checkpoint."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from jax import Array
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
@@ -36,19 +38,63 @@ def locate(name: str, check_config: Callable[[Path], object]) -> Path:
         ) from error
 
 
-def read_config(folder: Path, model_types: list[str], supported: dict[str, Any]) -> dict[str, Any]:
-    """`supported` has the only value of each setting that the model implements."""
-    settings = read_json(folder / "config.json")
-    if settings.get("model_type") not in model_types:
-        known = " or ".join(map(repr, model_types))
+def check_architecture(settings: dict[str, Any], model_types: Collection[str]) -> None:
+    if str(settings.get("model_type")) not in model_types:
         raise CheckpointError(
-            f"unsupported architecture {settings.get('model_type')!r}: "
-            f"this example runs models whose config.json has model_type {known}"
+            f"unsupported architecture {settings.get('model_type')!r}: this example runs models "
+            f"whose config.json has one of these as its model_type: {', '.join(model_types)}"
         )
-    for key, value in supported.items():
-        if settings.get(key, value) != value:
-            raise CheckpointError(f"unsupported {key} {settings[key]!r}: it must be {value!r}")
-    return settings
+
+
+def check_fixed(settings: dict[str, Any], fixed: dict[str, Any]) -> None:
+    """`fixed` has the only value of each setting that the model implements."""
+    for part in (settings, settings.get("rope_parameters"), settings.get("rope_scaling")):
+        for key, value in fixed.items():
+            if part and part.get(key) not in (value, None):
+                raise CheckpointError(f"unsupported {key} {part[key]!r}: it must be {value!r}")
+
+
+def rope_settings(settings: dict[str, Any], kind: str | None = None) -> dict[str, Any]:
+    """The rope settings for a kind of layer, from a config in the newer style or the older."""
+
+    def spelt(given: Any) -> dict[str, Any]:
+        own = (given or {}).get(kind, given) or {}
+        if any(isinstance(value, dict) for value in own.values()):
+            raise CheckpointError(f"unsupported rope_parameters for each of {list(own)}")
+        return {"rope_type" if key == "type" else key: x for key, x in own.items() if x is not None}
+
+    newer, older = spelt(settings.get("rope_parameters")), spelt(settings.get("rope_scaling"))
+    if newer and any(newer.get(key) != value for key, value in older.items()):
+        raise CheckpointError(f"rope_scaling {older} contradicts rope_parameters {newer}: keep one")
+    outer = ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"]
+    outer.append("max_position_embeddings")
+    usual = {key: settings[key] for key in outer if settings.get(key) is not None}
+    return {"rope_type": "default"} | usual | older | newer
+
+
+def rope_table(settings: dict[str, Any], head_dim: int, kind: str | None = None) -> Array:
+    """M-RoPE's sections are left out, since a text's three positions are equal."""
+    scaling = {k: x for k, x in rope_settings(settings, kind).items() if not k.startswith("mrope")}
+    if scaling["rope_type"] != "proportional":
+        head_dim = int(head_dim * scaling.pop("partial_rotary_factor", 1))
+    return po.rope_cache(settings["max_position_embeddings"], head_dim, scaling=scaling)
+
+
+def discard(tensors: dict[str, Any], pattern: str) -> None:
+    for name in [name for name in tensors if re.search(pattern, name)]:
+        del tensors[name]
+
+
+def refuse_unread(tensors: dict[str, Any], *harmless: str) -> None:
+    """Refuses the tensors that are left, but for those that match a pattern or are zero biases."""
+    for pattern in harmless:
+        discard(tensors, pattern)
+    # AutoGPTQ writes a bias of zeros where the model has none.
+    if unread := [name for name, x in tensors.items() if not name.endswith(".bias") or x.any()]:
+        more = f" and {len(unread) - 4} more" * (len(unread) > 4)
+        raise CheckpointError(
+            f"unsupported tensors, which nothing reads: {', '.join(unread[:4])}{more}"
+        )
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -58,16 +104,17 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Any]:
+def read_weights(folder: Path, dtype: DTypeLike, sharding: Any = None) -> dict[str, Any]:
     try:
-        return po.load_weights(folder, dtype=dtype)
+        return po.load_weights(folder, dtype=dtype, shardings=sharding)
     except ValueError as error:
         raise CheckpointError(str(error)) from error
 
 
 def read_text(file: Path) -> str:
+    """Lines end in LF or CRLF. A carriage return alone is part of its line."""
     try:
-        return file.read_text(encoding="utf-8-sig")
+        return file.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot read {file}: {error}") from error
 

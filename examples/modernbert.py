@@ -19,6 +19,8 @@ _SUPPORTED = {
     "mlp_bias": False,
     "norm_bias": False,
     "classifier_bias": False,
+    "is_causal": False,
+    "partial_rotary_factor": 1.0,
 }
 
 
@@ -112,19 +114,26 @@ def load(folder: Path, dtype: DTypeLike) -> Model:
     settings = _read_config(folder)
     weights = {k.removeprefix("model."): w for k, w in hub.read_weights(folder, dtype).items()}
     try:
-        return _assemble(settings, weights)
+        model = _assemble(settings, weights)
     except KeyError as missing:
         raise hub.CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
+    # The first layer has no such norm, and a classifier's head has no part in the hidden states.
+    unused = r"^layers\.0\.attn_norm\.", r"^classifier\.", r"^head\."
+    hub.refuse_unread(weights, *unused)
+    return model
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    return hub.read_config(folder, ["modernbert"], _SUPPORTED)
+    settings = hub.read_json(folder / "config.json")
+    hub.check_architecture(settings, ["modernbert"])
+    hub.check_fixed(settings, _SUPPORTED)
+    return settings
 
 
 def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
     def layer(index: int) -> Layer:
         def take(name: str) -> Array:
-            return weights[f"layers.{index}.{name}.weight"]
+            return weights.pop(f"layers.{index}.{name}.weight")
 
         return Layer(
             attention_norm=take("attn_norm") if index else None,
@@ -136,14 +145,15 @@ def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
         )
 
     def rope(kind: str, older_name: str) -> Array:
-        scaling = settings.get("rope_parameters", {}).get(kind)
-        theta = scaling["rope_theta"] if scaling else settings[older_name]
-        return po.rope_cache(config.max_positions, config.head_dim, theta=theta, scaling=scaling)
+        theta = settings.get(older_name) or hub.rope_settings(settings, kind)["rope_theta"]
+        return hub.rope_table(settings | {"rope_theta": theta}, config.head_dim, kind)
 
     kinds = settings.get("layer_types") or [
         "sliding_attention" if i % settings["global_attn_every_n_layers"] else "full_attention"
         for i in range(settings["num_hidden_layers"])
     ]
+    if not set(kinds) <= {"full_attention", "sliding_attention"}:
+        raise hub.CheckpointError(f"unsupported layer_types {kinds}")
     window = settings["local_attention"] // 2
     config = Config(
         head_dim=settings["hidden_size"] // settings["num_attention_heads"],
@@ -151,15 +161,15 @@ def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
         windows=tuple(None if kind == "full_attention" else window for kind in kinds),
         max_positions=settings["max_position_embeddings"],
     )
-    embedding, head = weights["embeddings.tok_embeddings.weight"], None
+    embedding, head = weights.pop("embeddings.tok_embeddings.weight"), None
     if "decoder.bias" in weights:
-        decoder = weights.get("decoder.weight", embedding), weights["decoder.bias"]
-        head = Head(weights["head.dense.weight"], weights["head.norm.weight"], *decoder)
+        decoder = weights.pop("decoder.weight", embedding), weights.pop("decoder.bias")
+        head = Head(weights.pop("head.dense.weight"), weights.pop("head.norm.weight"), *decoder)
     return Model(
         embedding=embedding,
-        embedding_norm=weights["embeddings.norm.weight"],
+        embedding_norm=weights.pop("embeddings.norm.weight"),
         layers=[layer(index) for index in range(len(kinds))],
-        final_norm=weights["final_norm.weight"],
+        final_norm=weights.pop("final_norm.weight"),
         head=head,
         global_rope=rope("full_attention", "global_rope_theta"),
         local_rope=rope("sliding_attention", "local_rope_theta"),

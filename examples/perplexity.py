@@ -15,29 +15,29 @@ from tqdm import tqdm
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import checkpoint, hub, llama, matrices
-from examples.generate import SMALL
+from examples import checkpoint, decoder, hub, matrices
+from examples.cli import SMALL
 
 
-def hidden_states(model: llama.Model, tokens: Array, attention: Callable[..., Array]) -> Array:
-    offsets, cache = jnp.array([0, len(tokens)]), llama.empty_cache(model, 1, len(tokens))
-    return llama.prefill(model, tokens, offsets, cache, attention)[0]
+def hidden_states(model: decoder.Model, tokens: Array, attention: Callable[..., Array]) -> Array:
+    offsets, cache = jnp.array([0, len(tokens)]), decoder.empty_cache(model, 1, len(tokens))
+    return decoder.prefill(model, tokens, offsets, cache, attention)[0]
 
 
 def perplexity(
-    model: llama.Model, windows: np.ndarray, attention: Callable[..., Array] = po.varlen_attention
+    model: decoder.Model, windows: np.ndarray, attention: Callable[..., Array] = po.varlen_attention
 ) -> float:
     """Of each window's tokens but the first, given those before them."""
 
     @jax.jit
-    def mean_surprise(model: llama.Model, tokens: Array) -> Array:
-        logits = llama.logits(model, hidden_states(model, tokens[:-1], attention))
+    def mean_surprise(model: decoder.Model, tokens: Array) -> Array:
+        logits = decoder.logits(model, hidden_states(model, tokens[:-1], attention))
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], 1).mean()
 
     return math.exp(np.mean([mean_surprise(model, w) for w in tqdm(windows, leave=False)]))
 
 
-def compare_formats(load: Callable[..., llama.Model], windows: np.ndarray) -> None:
+def compare_formats(load: Callable[..., decoder.Model], windows: np.ndarray) -> None:
     for name in (None, *matrices.FORMATS):
         print(f"{name or 'as stored':10} {perplexity(load(name), windows):.2f}", flush=True)
 
@@ -50,7 +50,7 @@ def measure(options: argparse.Namespace, compare: Callable[..., None]) -> None:
         raise ValueError(f"the text has {len(ids)} tokens, and a window needs {options.context}")
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
-    def load(quantize: str | None = None) -> llama.Model:
+    def load(quantize: str | None = None) -> decoder.Model:
         model = checkpoint.load_model(folder, dtype, quantize)
         if options.context > model.config.max_positions:
             raise ValueError(f"--context exceeds the model's, {model.config.max_positions}")

@@ -15,12 +15,12 @@ from jax import Array
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 import pallas_ops as po
-from examples import llama, perplexity
+from examples import decoder, perplexity
 
 CALIBRATIONS = {"absmax": 0.7, "percentile": 50.0, "meanstd": 0.0, "manual": 0.5}
 
 
-def layers_of(model: llama.Model, tokens: Array) -> list[tuple[Array, ...]]:
+def layers_of(model: decoder.Model, tokens: Array) -> list[tuple[Array, ...]]:
     """Each layer's q, k, v and result, under ordinary attention."""
     seen: list[tuple[Array, ...]] = []
 
@@ -33,7 +33,7 @@ def layers_of(model: llama.Model, tokens: Array) -> list[tuple[Array, ...]]:
 
 
 def measure(
-    model: llama.Model, windows: np.ndarray, layers: Sequence[Any], quantize: Any, floats: bool
+    model: decoder.Model, windows: np.ndarray, layers: Sequence[Any], quantize: Any, floats: bool
 ) -> tuple[float, ...]:
     """The layers' mean sparsity and relative error, and the perplexity."""
 
@@ -50,7 +50,7 @@ def measure(
     return *means, perplexity.perplexity(model, windows, attention)
 
 
-def compare_calibrations(load: Callable[[], llama.Model], windows: np.ndarray) -> None:
+def compare_calibrations(load: Callable[[], decoder.Model], windows: np.ndarray) -> None:
     model = load()
     layers = jax.jit(layers_of)(model, windows[0])
     print(f"{'keys':16} {'queries':8} sparsity  error  perplexity")

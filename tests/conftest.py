@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, settings
 
 import pallas_ops as po
 from pallas_ops.runtime.choice import UnavailableError
-from tests.compile.cards import four_gpus
+from tests.compile.cards import cards
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -131,7 +131,7 @@ def gpus():
     """`gpus(major, minor)` is four GPUs that can be compiled for, though they are not there."""
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs jax-cuda13-plugin and jax-cuda13-pjrt")
-    with_capability = functools.cache(four_gpus)
+    with_capability = functools.cache(cards)
     # The plugin assembles for the architecture of its first kernel ever after, so that is Hopper.
     sharding = jax.sharding.make_single_device_sharding(with_capability(9, 0)[0])
     first = jax.jit(functools.partial(po.bias_act, implementation="pallas"))

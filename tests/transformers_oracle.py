@@ -31,6 +31,9 @@ QWENS = {
     "first_layer_dense": {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
 }
 
+LORA_MODEL, LORA_RECORDING = RECORDING.parent / "models" / "qwen2", RECORDING.with_name("lora.npz")
+LORA_TEXTS = [list(range(3, 23)), [9, 8, 7, 60, 1], [40, 41] * 6]
+
 ENCODER = "answerdotai/ModernBERT-base"
 ENCODER_RECORDING = RECORDING.with_name("modernbert.npz")
 ENCODER_TEXTS = (
@@ -128,6 +131,37 @@ def save_small_qwen(folder, name):
     return folder
 
 
+def lora_adapter():
+    rng, outputs = np.random.RandomState(0), {"qkv.0": 128, "out": 64}
+    return {
+        f"{i}.{name}.{part}": np.float32(rng.normal(0, 0.1, shape))
+        for i in range(2)
+        for name, size in outputs.items()
+        for part, shape in (("down", (2, 64)), ("up", (size, 2)))
+    }
+
+
+def lora_gradients():
+    """The loss over `LORA_TEXTS`, one text at a time, and its gradient."""
+    import torch
+
+    model = load(LORA_MODEL)
+    torch.set_grad_enabled(True)
+    adapter = {k: torch.tensor(x, requires_grad=True) for k, x in lora_adapter().items()}
+    weights = {}
+    for i, layer in enumerate(model.model.layers):
+        qkv, out = (adapter[f"{i}.{x}.up"] @ adapter[f"{i}.{x}.down"] for x in ("qkv.0", "out"))
+        for name, change in zip("qkvo", (*qkv.split([64, 32, 32]), out), strict=True):
+            frozen = getattr(layer.self_attn, f"{name}_proj").weight
+            weights[f"model.layers.{i}.self_attn.{name}_proj.weight"] = frozen + change
+    texts = [torch.tensor([text]) for text in LORA_TEXTS]
+    losses = [torch.func.functional_call(model, weights, x, {"labels": x}).loss for x in texts]
+    counts = [len(text) - 1 for text in LORA_TEXTS]
+    loss = sum(map(torch.mul, losses, counts)) / sum(counts)
+    loss.backward()
+    return {"loss": loss.item()} | {name: x.grad.numpy() for name, x in adapter.items()}
+
+
 def run(model, ids):
     """The final hidden states and the logits, on the CPU in f32."""
     import torch
@@ -220,3 +254,4 @@ if __name__ == "__main__":
     record_mixture()
     record_qwens()
     record_encoder()
+    np.savez(LORA_RECORDING, **lora_gradients())

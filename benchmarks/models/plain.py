@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from benchmarks.attention.xla import banded
 from benchmarks.moe import xla
-from examples import llama, modernbert
+from examples import decoder, modernbert
+from examples.blocks.common import Config
+from examples.blocks.mlp import Dense
 
 Caches = list[tuple[Array, Array]]
 """Each layer's keys and values, `[sequences, positions, kv_heads, head_dim]`."""
@@ -27,7 +29,9 @@ class Form(NamedTuple):
         return jax.nn.dot_product_attention(q, k, v, implementation=self.attention, **options)
 
 
-def prefill(form: Form, model: llama.Model, tokens: Array, caches: Caches) -> tuple[Array, Caches]:
+def prefill(
+    form: Form, model: decoder.Model, tokens: Array, caches: Caches
+) -> tuple[Array, Caches]:
     """The final hidden states of `[sequences, N]` tokens."""
 
     def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
@@ -37,7 +41,7 @@ def prefill(form: Form, model: llama.Model, tokens: Array, caches: Caches) -> tu
 
 
 def extend(
-    form: Form, model: llama.Model, tokens: Array, start: Array, caches: Caches
+    form: Form, model: decoder.Model, tokens: Array, start: Array, caches: Caches
 ) -> tuple[Array, Caches]:
     """Those of `[sequences, 1]` tokens. They share one position, which saves a scatter."""
 
@@ -58,8 +62,8 @@ def _forward(
         joined = norm(x, layer.attention_norm) @ layer.qkv[0].T
         heads = joined.reshape(*tokens.shape, -1, config.head_dim)
         q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
-        if layer.q_norm is not None:
-            q, k = norm(q, layer.q_norm), norm(k, layer.k_norm)
+        if layer.mixer.q_norm is not None:
+            q, k = norm(q, layer.mixer.q_norm), norm(k, layer.mixer.k_norm)
         q, k = _rotate(q, angles), _rotate(k, angles)
         written.append((write(keys, k), write(values, v)))
         x += attend(q, k, v, *written[-1]).reshape(*tokens.shape, -1) @ layer.attention_out.T
@@ -68,12 +72,12 @@ def _forward(
     return norm(x, model.final_norm), written
 
 
-def _feed_forward(form: Form, config: llama.Config, mlp: Any, x: Array) -> Array:
-    if isinstance(mlp, llama.Dense):
+def _feed_forward(form: Form, config: Config, mlp: Any, x: Array) -> Array:
+    if isinstance(mlp, Dense):
         return _gated(jax.nn.silu, x, mlp.gate_up[0], mlp.down)
     scores = jnp.matmul(x, mlp.router.T, preferred_element_type=jnp.float32)
     weights, ids = xla.topk_softmax(scores, config.experts_per_token)
-    return form.experts(x, weights, ids, mlp.gate_up, mlp.down)
+    return form.experts(x, weights, ids, mlp.gate_up[0], mlp.down)
 
 
 def encode(form: Form, model: modernbert.Model, tokens: Array, lengths: Array) -> Array:

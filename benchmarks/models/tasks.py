@@ -14,7 +14,8 @@ from benchmarks.models import plain, weights
 from benchmarks.models.plain import Caches, Form
 from benchmarks.models.weights import Draw, Shape
 from benchmarks.runner import OURS
-from examples import llama, modernbert
+from examples import decoder, modernbert
+from examples.blocks.common import PAGE_SIZE
 
 
 class Program(NamedTuple):
@@ -86,8 +87,8 @@ class Decode:
         caches = _caches(shape, self.batch, self.context + self.steps)
         inputs = _tokens(shape, self.batch, 1), self.context + np.arange(self.steps, dtype=np.int32)
 
-        def extend(model: llama.Model, tokens: Array, start: Array, cache: Any) -> Any:
-            return llama.extend(model, tokens, jnp.full(self.batch, start), cache)
+        def extend(model: decoder.Model, tokens: Array, start: Array, cache: Any) -> Any:
+            return decoder.extend(model, tokens, jnp.full(self.batch, start), cache)
 
         return {OURS: Program(partial(_greedy, extend), own, inputs, _paged(caches), 0)} | {
             name: Program(partial(_greedy, partial(plain.extend, form)), floats, inputs, caches, 0)
@@ -95,10 +96,10 @@ class Decode:
         }
 
 
-def _greedy(extend: Callable[..., Any], model: llama.Model, inputs: Any, cache: Any) -> Any:
+def _greedy(extend: Callable[..., Any], model: decoder.Model, inputs: Any, cache: Any) -> Any:
     def step(state: tuple[Array, Any], start: Array) -> tuple[tuple[Array, Any], Array]:
         hidden, cache = extend(model, state[0], start, state[1])
-        return (lax.argmax(llama.logits(model, hidden), 2, jnp.int32), cache), hidden
+        return (lax.argmax(decoder.logits(model, hidden), 2, jnp.int32), cache), hidden
 
     tokens, starts = inputs
     (_, cache), states = lax.scan(step, (tokens, cache), starts)
@@ -117,8 +118,8 @@ class Prefill:
         tokens = _tokens(shape, 1, self.tokens)
         packed = tokens[0], np.array([0, self.tokens], np.int32)
 
-        def prefill(model: llama.Model, inputs: tuple[Array, Array], cache: Any) -> Any:
-            return llama.prefill(model, *inputs, cache)
+        def prefill(model: decoder.Model, inputs: tuple[Array, Array], cache: Any) -> Any:
+            return decoder.prefill(model, *inputs, cache)
 
         return {OURS: Program(prefill, model, packed, _paged(caches))} | {
             name: Program(partial(plain.prefill, form), model, tokens, caches, 0)
@@ -158,14 +159,14 @@ def _tokens(shape: Shape, *size: int) -> np.ndarray:
 
 
 def _caches(shape: Shape, sequences: int, positions: int) -> Caches:
-    draw, pages = Draw(shape.dtype, seed=1), -(-positions // llama.PAGE_SIZE)
-    size = sequences, pages * llama.PAGE_SIZE, shape.kv_heads, shape.head_dim
+    draw, pages = Draw(shape.dtype, seed=1), -(-positions // PAGE_SIZE)
+    size = sequences, pages * PAGE_SIZE, shape.kv_heads, shape.head_dim
     return [(draw.normal(*size), draw.normal(*size)) for _ in range(shape.layers)]
 
 
-def _paged(caches: Caches) -> llama.KVCache:
+def _paged(caches: Caches) -> decoder.KVCache:
     """The same keys and values, in pages whose order is random."""
     sequences, positions, *head = caches[0][0].shape
-    table = np.random.default_rng(0).permutation(sequences * positions // llama.PAGE_SIZE)
-    pages = jax.tree.map(lambda x: x.reshape(-1, llama.PAGE_SIZE, *head)[table.argsort()], caches)
-    return llama.KVCache(pages, jnp.asarray(table.reshape(sequences, -1), jnp.int32))
+    table = np.random.default_rng(0).permutation(sequences * positions // PAGE_SIZE)
+    pages = jax.tree.map(lambda x: x.reshape(-1, PAGE_SIZE, *head)[table.argsort()], caches)
+    return decoder.KVCache(pages, jnp.asarray(table.reshape(sequences, -1), jnp.int32))

@@ -10,7 +10,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import pallas_ops as po
-from examples import llama, modernbert
+from examples import modernbert
+from examples.blocks.attention import Attention
+from examples.blocks.common import Config
+from examples.blocks.mlp import Dense, Experts
+from examples.decoder import Layer, Model
 
 _POSITIONS = 8192
 
@@ -61,37 +65,39 @@ def _normal(key: Array, mean: float, std: float, shape: Any, dtype: Any) -> tupl
     return key, (mean + std * jax.random.normal(own, shape, jnp.float32)).astype(dtype)
 
 
-def decoder(shape: Shape) -> llama.Model:
+def decoder(shape: Shape) -> Model:
     draw, width, dim = Draw(shape.dtype), shape.width, shape.head_dim
 
-    def mlp() -> llama.Dense | llama.Experts:
+    def mlp() -> Dense | Experts:
         gate_up, down = (2 * shape.inner, width), (width, shape.inner)
         if not shape.experts:
-            return llama.Dense([draw.matrix(*gate_up)], draw.matrix(*down))
-        return llama.Experts(*(draw.matrix(shape.experts, *s) for s in ((width,), gate_up, down)))
+            return Dense([draw.matrix(*gate_up)], draw.matrix(*down))
+        router, first, second = (draw.matrix(shape.experts, *s) for s in ((width,), gate_up, down))
+        return Experts(router, [first], second)
 
-    def layer() -> llama.Layer:
-        return llama.Layer(
+    def layer() -> Layer:
+        return Layer(
             attention_norm=draw.norm_weight(width),
             qkv=[draw.matrix((shape.heads + 2 * shape.kv_heads) * dim, width)],
             attention_out=draw.matrix(width, shape.heads * dim),
             mlp_norm=draw.norm_weight(width),
             mlp=mlp(),
-            q_norm=draw.norm_weight(dim) if shape.has_head_norms else None,
-            k_norm=draw.norm_weight(dim) if shape.has_head_norms else None,
+            mixer=Attention(draw.norm_weight(dim), draw.norm_weight(dim))
+            if shape.has_head_norms
+            else Attention(),
         )
 
-    return llama.Model(
+    return Model(
         embedding=draw.normal(shape.vocabulary, width),
         layers=[layer() for _ in range(shape.layers)],
         final_norm=draw.norm_weight(width),
         unembedding=draw.matrix(shape.vocabulary, width),
         rope=po.rope_cache(_POSITIONS, dim, theta=500000.0),
-        config=llama.Config(shape.kv_heads, dim, 1e-6, _POSITIONS, (), shape.experts_per_token),
+        config=Config(shape.kv_heads, dim, 1e-6, _POSITIONS, (), shape.experts_per_token),
     )
 
 
-def in_int4(model: llama.Model) -> tuple[llama.Model, llama.Model]:
+def in_int4(model: Model) -> tuple[Model, Model]:
     """The model with its layers in groups of 128, and with those same values in floats."""
 
     def packed(w: Array) -> Any:

@@ -1,6 +1,8 @@
 """Whole models, beside the same ones in plain JAX."""
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -17,7 +19,6 @@ from benchmarks.models.tasks import Decode, Encode, Prefill, Program, Programs, 
 from benchmarks.models.weights import LLAMA_3_8B, MODERNBERT_BASE, QWEN3_30B_A3B, Shape
 from benchmarks.moe import xla
 from benchmarks.runner import BASELINE, OURS, Calls
-from examples import llama, modernbert
 
 PLAIN = "plain JAX"
 _SHALLOW, _CHECKED_LAYERS, _TOLERANCE = "shallow ", 2, 0.01
@@ -111,7 +112,10 @@ def _on(library: ModuleType, program: Program) -> Program:
             model,
             is_leaf=is_marlin,
         )
-        with mock.patch.object(llama, "po", library), mock.patch.object(modernbert, "po", library):
+        with ExitStack() as patches:
+            for name, module in list(sys.modules.items()):
+                if name.startswith("examples.") and hasattr(module, "po"):
+                    patches.enter_context(mock.patch.object(module, "po", library))
             return program.function(model, inputs, cache)
 
     return program._replace(function=function)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax._src import core, dispatch, xla_bridge
+from jax._src import core, dispatch, sharding_impls, xla_bridge
 from jax._src.pallas.mosaic_gpu import core as mosaic_core
 from jax._src.pallas.mosaic_gpu import lowering as mosaic_lowering
 from jax.experimental.mosaic import gpu as mgpu
@@ -153,6 +153,19 @@ def target_gpu(lowering_context: Any) -> Any:
     if not devices and context.backend is not None:
         devices = get_default_device(), *context.backend.devices()
     return next((device for device in devices if device.platform == "gpu"), None)
+
+
+def partition_spec(x: jax.ShapeDtypeStruct, mesh: Any) -> jax.sharding.PartitionSpec | None:
+    """The spec that the compiler gave `x`, or None if it spread a mesh axis over two of its axes.
+
+    A reshape can do that, and JAX's own decoding for `custom_partitioning` then fails.
+    """
+    try:
+        return sharding_impls.parse_flatten_op_sharding(
+            x.sharding._to_xla_hlo_sharding(x.ndim), mesh
+        )[0]
+    except ValueError:
+        return None
 
 
 def needs_devices_to_lower(primitive: Primitive) -> None:

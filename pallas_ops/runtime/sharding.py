@@ -54,7 +54,10 @@ def explicit_mesh(flat: Sequence[Array]) -> Any:
 def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -> Sequence[Array]:
     with jax.sharding.use_abstract_mesh(mesh):
         run, flat = _with_local_counts(run, call, flat)
-        local, specs, result_specs = _split(run, call, [jax.typeof(x) for x in flat], mesh)
+        types = [jax.typeof(x) for x in flat]
+        local, specs, result_specs = _split(
+            run, call, types, [t.sharding.spec for t in types], mesh
+        )
         return jax.shard_map(
             local,
             out_specs=result_specs,
@@ -114,7 +117,8 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     labels, result_labels = call.labels(flat), call.axes(flat).results
 
     def partition(mesh: Any, types: Sequence[Any], result_types: Any) -> tuple[Any, ...]:
-        local, *specs = _split(run, call, types, mesh)
+        given = [compat.partition_spec(t, mesh) for t in types]
+        local, *specs = _split(run, call, types, given, mesh)
         shardings, result_shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
         return mesh, local, result_shardings, shardings
 
@@ -126,6 +130,7 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     partitioned = custom_partitioning(lambda *arrays: tuple(run(*arrays)))
     partitioned.def_partition(
         partition,
+        decode_shardings=False,
         sharding_rule=SdyShardingRule(
             factors(labels),
             factors(result_labels),
@@ -136,8 +141,13 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
     return partitioned(*flat)
 
 
-def plan(call: Call, types: Sequence[Any], given: Sequence[PartitionSpec], mesh: Any) -> Plan:
-    """Each label is split as in the first operand that splits it: rows, then weights and caches."""
+def plan(
+    call: Call, types: Sequence[Any], given: Sequence[PartitionSpec | None], mesh: Any
+) -> Plan:
+    """Each label is split as in the first operand that splits it: rows, then weights and caches.
+
+    An operand whose splitting no spec describes has None in `given`, and splits nothing.
+    """
     labels, axes = call.labels(types), call.axes(types)
     lengths: dict[str, int] = defaultdict(int)  # Their greatest common divisor.
     for array, t in zip(labels, types, strict=True):
@@ -148,7 +158,7 @@ def plan(call: Call, types: Sequence[Any], given: Sequence[PartitionSpec], mesh:
     wishes = [
         (i, axis, label, _names(entry))
         for i, (array, spec) in enumerate(zip(labels, given, strict=True))
-        for axis, (label, entry) in enumerate(zip(array, spec, strict=False))
+        for axis, (label, entry) in enumerate(zip(array, spec or (), strict=False))
     ]
     split: dict[str, tuple[str, ...]] = {}
     for *_, label, names in sorted(
@@ -168,20 +178,23 @@ def plan(call: Call, types: Sequence[Any], given: Sequence[PartitionSpec], mesh:
         return tuple(PartitionSpec(*map(split.get, array)) for array in arrays)
 
     gathers = [
-        f"axis {axis} of {jnp.dtype(types[i].dtype).name}{list(types[i].shape)} over {name!r}"
+        f"axis {axis} of {_described(types[i])} over {name!r}"
         for i, axis, label, names in wishes
         for name in names
         if i in resident and name not in split.get(label, ()) and mesh.shape[name] > 1
+    ]
+    gathers += [
+        f"{_described(types[i])} over part of a mesh axis" for i in resident if given[i] is None
     ]
     summed = tuple(name for label in axes.summed for name in split.get(label, ()))
     return Plan(specs(labels), specs(axes.results), summed, tuple(dict.fromkeys(gathers)))
 
 
 def _split(
-    run: Run, call: Call, types: Sequence[Any], mesh: Any
+    run: Run, call: Call, types: Sequence[Any], given: Sequence[Any], mesh: Any
 ) -> tuple[Run, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
     """What each device runs, and the specs of its operands and results."""
-    specs, result_specs, summed, gathers = plan(call, types, [t.sharding.spec for t in types], mesh)
+    specs, result_specs, summed, gathers = plan(call, types, given, mesh)
     added = call.positions(types, call.axes(types).added)
     if gathers:
         message = f"every call of {call.op.name} gathers a weight or a cache: {'; '.join(gathers)}"
@@ -195,6 +208,10 @@ def _split(
         return lax.psum(tuple(run(*(once(*shard) for shard in enumerate(shards)))), summed)
 
     return local, specs, result_specs
+
+
+def _described(x: Any) -> str:
+    return f"{jnp.dtype(x.dtype).name}{list(x.shape)}"
 
 
 def _names(entry: Any) -> tuple[str, ...]:

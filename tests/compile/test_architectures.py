@@ -20,7 +20,7 @@ from pallas_ops.attention.cases import packed
 from pallas_ops.check.case import BF16, F32, Case
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.runtime.choice import UnavailableError
-from tests.compile.cards import SMEM_KIB, four_gpus
+from tests.compile.cards import SMEM_KIB, cards
 from tests.support import instructions, is_on_tensor_cores, is_pallas, launches
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("gpus")]
@@ -90,7 +90,7 @@ def compile_triton(shapes, capability, device):
 
 
 def main(job, capability):
-    device = four_gpus(*capability)[0]
+    device = cards(*capability)[0]
     with jax.default_device(device):
         if job == "triton":
             shapes = itertools.product((32, 64, 128, 256), (BF16, F32), (False, True))

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
+from benchmarks.models import weights
+from examples import parallel
+from examples.serving import step
+from tests.compile.cards import cards
 from tests.support import QUANTIZERS, instructions
 
 pytestmark = pytest.mark.compile
@@ -101,3 +106,35 @@ def test_a_gathered_cache_warns_and_is_explained(mesh):
         assert "all-gather" in jax.jit(attend).lower(*given).compile().as_text()
     assert explained[0].gathers == ("axis 0 of bfloat16[512, 16, 4, 128] over 'model'",)
     assert "gathers axis 0" in repr(explained)
+
+
+@pytest.mark.parametrize("experts", [0, 8])
+def test_the_example_s_serving_step_on_eight_h100s(experts, h100s):
+    mesh = Mesh(np.array(cards(9, 0, count=8)), (parallel.AXIS,))
+
+    def unjoined():
+        model = weights.decoder(weights.Shape(1, 1024, 2048, 16, 8, 128, 1024, experts, 2))
+        [layer] = model.layers
+        mlp = replace(layer.mlp, gate_up=jnp.split(layer.mlp.gate_up[0], 2, -2))
+        layer = replace(layer, qkv=jnp.split(layer.qkv[0], [2048, 3072]), mlp=mlp)
+        return replace(model, layers=[layer], config=replace(model.config, mesh=mesh))
+
+    def typed(*shape, dtype="int32", spec=()):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec)))
+
+    model = jax.eval_shape(unjoined)
+    model = jax.tree.map(
+        lambda t, own: t.update(sharding=own), model, parallel.shardings(model, mesh)
+    )
+    each, real = typed(16), typed(16, dtype="float32")
+    settings = each, real, each, real, real, typed(16, dtype="uint32"), real, real, real
+    rows = step.Rows(typed(16, 1024), typed(16, 64), *settings)
+    states = [(typed(1024, 16, 8, 128, dtype="bfloat16", spec=[None, None, parallel.AXIS]),) * 2]
+    options = {"bucket": 64, "penalises": True, "top": 2}
+    program = step.advance.lower(model, rows, states, each, each, **options).compile()
+    found = re.findall(
+        r"(\w+\[[\d,]*\])\S*\)? (all-\w+|collective-permute)(?:-start)?\(", program.as_text()
+    )
+    assert sorted(kind for _, kind in found) == ["all-gather", "all-reduce", "all-reduce"]
+    assert ("f32[16,1024]", "all-gather") in found  # The logits.
+    assert program.memory_analysis().alias_size_in_bytes > 2 * 1024 * 16 * 128 * 2  # The caches.

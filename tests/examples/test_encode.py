@@ -64,6 +64,27 @@ def test_each_line_gets_what_it_would_alone(folder):
         np.testing.assert_allclose(got[row], alone.mean(0), atol=1e-5)
 
 
+def test_a_stray_carriage_return_stays_in_its_line(folder):
+    np.testing.assert_array_equal(embeddings(folder, b"a\rb\nc\n"), embeddings(folder, b"a b\nc\n"))
+
+
+def test_rope_scaling_is_applied(folder):
+    plain = modernbert.load(folder, jnp.float32)
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 2}}
+    (folder / "config.json").write_text(json.dumps(CONFIG | scaling))
+    scaled = modernbert.load(folder, jnp.float32)
+    for table in ("global_rope", "local_rope"):
+        np.testing.assert_allclose(
+            getattr(scaled, table)[::2], getattr(plain, table)[:6], atol=1e-6
+        )
+
+
+def test_a_tensor_that_nothing_reads(folder):
+    save_file({"model.layers.1.attn.Wo.bias": random(64)}, folder / "model-2.safetensors")
+    with pytest.raises(SystemExit, match=r"nothing reads: layers\.1\.attn\.Wo\.bias"):
+        embeddings(folder, b"a")
+
+
 @pytest.mark.gpu
 def test_the_kernels_agree_in_f32_and_bf16(folder):
     content = b"a b c d e f a b c\nf\nb a c\n" * 100

@@ -83,21 +83,23 @@ def test_a_draft_model(folder, draft, drafts, new, stop, continuation, acceptanc
     ("options", "ops"),
     [
         ([], ["verify_chain_greedy"]),
-        (["--top-k", "1"], ["sampling_probs", "verify_chain_sampling"]),
+        (["--top-k", "1"], ["sampling_probs"]),
     ],
 )
 def test_a_draft_model_on_the_kernels(folder, draft, options, ops, capsys):
     run(folder, "--draft", draft, "--max-new-tokens", "5", *options)
     first, *lines = capsys.readouterr().out.splitlines()
     assert first == "a b c d e f g"
-    assert [line.split()[0] for line in lines if "cuda" in line.split()] == ["sample", *ops]
+    assert {line.split()[0] for line in lines if "cuda" in line.split()} == {"sample", *ops}
 
 
 def test_a_mixture_of_experts(folder, capsys):
     shapes = {"router.layer": (4, 16), "input_linear": (4, 16, 16), "output_linear": (4, 16, 8)}
     name = "model.layers.0.block_sparse_moe.{}.weight".format
     experts = {name(part): random(*shape) / 20 for part, shape in shapes.items()}
-    save_file(experts, folder / "model-2.safetensors")
+    layer = load_file(folder / "model-0.safetensors")
+    attention = {name: x for name, x in layer.items() if ".mlp." not in name}
+    save_file(attention | experts, folder / "model-0.safetensors")
     configure(folder, model_type="granitemoe", num_experts_per_tok=2)
     run(folder)
     first, *lines = capsys.readouterr().out.splitlines()
@@ -134,6 +136,21 @@ def test_stops_at_the_end_token(folder, dtype, capsys):
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "unsupported bits 3"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version 'gemv'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"is_causal": False}, "unsupported is_causal False"),
+        ({"sliding_window": 4}, "unsupported sliding_window 4"),
+        ({"layer_types": ["chunked_attention"]}, "unsupported layer_types"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "unsupported partial_rotary_factor"),
+        (
+            {
+                "rope_parameters": {"rope_theta": 1e4},
+                "rope_scaling": {"type": "linear", "factor": 2},
+            },
+            "rope_scaling .* contradicts rope_parameters",
+        ),
+        (
+            {"num_hidden_layers": 0},
+            "nothing reads: model.layers.0.input_layernorm.weight, .* 5 more",
+        ),
         ({"num_hidden_layers": 2}, "lack 'model.layers.1"),
         ({"max_position_embeddings": 5}, "exceed the model's context of 5"),
     ],

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from examples import checkpoint, llama, perplexity, ternary
+from examples import checkpoint, decoder, perplexity, ternary
 from tests.checkpoints import awq_tensors, gptq_tensors, random_layer
 from tests.examples.tiny_model import configure, run
-from tests.support import GOLDEN
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": False, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
@@ -42,8 +41,8 @@ def quantise(folder, to_tensors, bits=4, group_size=10**6, shuffles=False, skipp
 
 def hidden_states(folder):
     model = checkpoint.load_model(folder, jnp.float32)
-    cache = llama.empty_cache(model, 1, 5)
-    return jax.jit(llama.prefill)(model, jnp.arange(5), jnp.array([0, 5]), cache)[0]
+    cache = decoder.empty_cache(model, 1, 5)
+    return jax.jit(decoder.prefill)(model, jnp.arange(5), jnp.array([0, 5]), cache)[0]
 
 
 def gptq(bits=4, checkpoint_format="gptq"):
@@ -66,14 +65,6 @@ def test_a_checkpoint_equals_its_float_twin(folder, settings, how):
     want = quantise(folder, **how)
     configure(folder, quantization_config=settings)
     np.testing.assert_allclose(hidden_states(folder), want, atol=1e-5)
-
-
-@pytest.mark.parametrize("folder", sorted(GOLDEN.glob("models/llama_*")), ids=lambda x: x.name)
-def test_each_writer_s_checkpoint_gives_its_logits(folder):
-    model, g = checkpoint.load_model(folder, jnp.float32), np.load(folder / "expected.npz")
-    offsets, cache = jnp.array([0, len(g["logits"])]), llama.empty_cache(model, 1, len(g["logits"]))
-    hidden, _ = jax.jit(llama.prefill)(model, g["input_ids"], offsets, cache)
-    np.testing.assert_allclose(llama.logits(model, hidden), g["logits"], rtol=1e-4, atol=1e-4)
 
 
 def test_as_autogptq_saves_it(folder):

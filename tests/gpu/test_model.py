@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, decoding, hub, llama, speculation
+from examples import checkpoint, decoder, decoding, hub, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.gpu
@@ -25,9 +25,9 @@ IN_F32 = pytest.mark.filterwarnings("ignore:paged_attention runs on its XLA refe
 
 
 def prefill_then_decode(model, tokens):
-    count, cache = len(tokens) - 2, llama.empty_cache(model, 1, len(tokens))
-    prefix, cache = llama.prefill(model, tokens[:count], jnp.array([0, count]), cache)
-    rest, _ = llama.extend(model, tokens[None, count:], jnp.array([count]), cache)
+    count, cache = len(tokens) - 2, decoder.empty_cache(model, 1, len(tokens))
+    prefix, cache = decoder.prefill(model, tokens[:count], jnp.array([0, count]), cache)
+    rest, _ = decoder.extend(model, tokens[None, count:], jnp.array([count]), cache)
     return jnp.concatenate([prefix, rest[0]])
 
 
@@ -66,7 +66,7 @@ def test_a_mixture_of_experts_matches_transformers(tmp_path, record_property):
     ids, model = list(range(200)), checkpoint.load_model(tmp_path, jnp.bfloat16)
     _, want = oracle.run(oracle.load(tmp_path), ids)
     with po.implementation("pallas"):
-        got = llama.logits(model, jax.jit(prefill_then_decode)(model, jnp.array(ids)))
+        got = decoder.logits(model, jax.jit(prefill_then_decode)(model, jnp.array(ids)))
     record_property(
         "relative_error", error := float(np.linalg.norm(got - want) / np.linalg.norm(want))
     )

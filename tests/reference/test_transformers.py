@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import checkpoint, decoding, encode, hub, llama, modernbert, speculation
+from examples import checkpoint, decoder, decoding, encode, hub, modernbert, speculation
 from tests import transformers_oracle as oracle
 
 pytestmark = pytest.mark.reference
@@ -40,9 +40,9 @@ def prompts(smollm):
     folder, model = smollm
     ids = [text.ids for text in hub.load_tokenizer(folder).encode_batch(oracle.PROMPTS)]
     with jax.default_device(jax.devices("cpu")[0]):
-        batch, cache = decoding.Prompts.of(ids), llama.empty_cache(model, len(ids), 32)
-        hidden, _ = jax.jit(llama.prefill)(model, *batch, cache)
-        return ids, np.split(llama.logits(model, hidden), batch.cu_seqlens[1:-1])
+        batch, cache = decoding.Prompts.of(ids), decoder.empty_cache(model, len(ids), 32)
+        hidden, _ = jax.jit(decoder.prefill)(model, *batch, cache)
+        return ids, np.split(decoder.logits(model, hidden), batch.cu_seqlens[1:-1])
 
 
 @pytest.mark.promotes
@@ -85,8 +85,8 @@ def test_granite_s_logits_and_greedy_tokens(record_property):
     folder, recorded = checkpoint.locate(oracle.MIXTURE), np.load(oracle.MIXTURE_RECORDING)
     model = checkpoint.load_model(folder, jnp.float32)
     texts = [recorded[f"{i}.tokens"].tolist() for i in range(len(oracle.PROMPTS))]
-    batch, cache = decoding.Prompts.of(texts), llama.empty_cache(model, len(texts), 64)
-    logits = llama.logits(model, jax.jit(llama.prefill)(model, *batch, cache)[0])
+    batch, cache = decoding.Prompts.of(texts), decoder.empty_cache(model, len(texts), 64)
+    logits = decoder.logits(model, jax.jit(decoder.prefill)(model, *batch, cache)[0])
     for i, own in enumerate(np.split(logits, batch.cu_seqlens[1:-1])):
         want = recorded[f"{i}.logits"]
         got = own[: len(want), :: oracle.VOCABULARY_STRIDE]
@@ -99,8 +99,8 @@ def test_granite_s_logits_and_greedy_tokens(record_property):
 @pytest.mark.parametrize("name", oracle.QWENS)
 def test_a_small_qwen3_s_logits(name, tmp_path):
     model = checkpoint.load_model(oracle.save_small_qwen(tmp_path, name), jnp.float32)
-    batch, cache = decoding.Prompts.of([oracle.QWEN_TOKENS]), llama.empty_cache(model, 1, 32)
-    logits = llama.logits(model, jax.jit(llama.prefill)(model, *batch, cache)[0])
+    batch, cache = decoding.Prompts.of([oracle.QWEN_TOKENS]), decoder.empty_cache(model, 1, 32)
+    logits = decoder.logits(model, jax.jit(decoder.prefill)(model, *batch, cache)[0])
     np.testing.assert_allclose(logits, np.load(oracle.QWEN_RECORDING)[name], atol=1e-4, rtol=0)
 
 

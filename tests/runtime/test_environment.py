@@ -14,12 +14,12 @@ import pallas_ops as po
 
 CACHE_KEY = """
 import sys, jax, numpy as np, pallas_ops as po
-from tests.compile.cards import four_gpus
+from tests.compile.cards import cards
 
 jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
 from jax._src import compiler
 
-mesh = jax.sharding.Mesh(four_gpus(9, 0), "x")
+mesh = jax.sharding.Mesh(cards(9, 0), "x")
 rows = jax.ShapeDtypeStruct((64, 256), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
 lowered = jax.jit(lambda x: po.silu_and_mul(x, implementation="pallas")).lower(rows)
 assert "CustomSPMDPartitioning" in lowered.as_text()

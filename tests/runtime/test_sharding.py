@@ -300,6 +300,16 @@ def test_experts_split_by_number_and_by_inner_width(kind, mesh, shard_shapes):
 
 
 @with_a_stand_in
+def test_a_reshape_that_spreads_one_mesh_axis_over_heads_and_their_width(shard_shapes):
+    def rotate(x, **options):
+        heads = x.reshape(3, 2, 8)
+        return po.apply_rope(heads, heads, np.arange(3), random(3, 8), **options)
+
+    x, mesh = random(3, 16), Mesh(np.array(jax.devices("cpu")), ("model",))
+    assert_agree(jax.jit(rotate)(put(x, mesh, None, "model")), rotate(x, implementation="xla"))
+
+
+@with_a_stand_in
 def test_a_joined_gated_weight_is_gathered_with_a_warning(mesh, shard_shapes):
     x, weight = random(4, 256, dtype=jnp.bfloat16), random(256, 256, dtype=jnp.bfloat16)
     with pytest.warns(po.GatherWarning, match=r"linear gathers .*axis 0 of bfloat16.256, 256."):

@@ -1,0 +1,89 @@
+"""Feed-forward blocks: a gated MLP, and a mixture of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+import pallas_ops as po
+from examples.blocks.common import Config, Matrix, static
+
+
+def _one_or_pair(parts: list[Any] | None) -> Any:
+    return parts and (parts[0] if len(parts) == 1 else tuple(parts))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense:
+    """`gate_up` is one joined matrix, or the two."""
+
+    gate_up: list[Matrix]
+    down: Matrix
+    activation: str = static(default="silu")
+
+    def __call__(
+        self, config: Config, x: Array, norm: Array | None, residual: Array | None
+    ) -> Array:
+        options = {} if norm is None else config.before_linear(norm)
+        gate_up = _one_or_pair(self.gate_up)
+        inner = po.linear(x, gate_up, gated=True, activation=self.activation, **options)
+        return po.linear(inner, self.down, residual=residual)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Experts:
+    """Stacked experts, and one that every token may also go through.
+
+    Attributes:
+      logit_bias: It is added to the router's logits.
+      rank_bias: With this, routing is DeepSeek's sigmoid, among `groups` of (all, kept).
+      shared_gate: The weight of a sigmoid that scales the shared expert's result.
+    """
+
+    router: Array
+    gate_up: list[Matrix]
+    down: Matrix
+    gate_up_bias: list[Array] | None = None
+    down_bias: Array | None = None
+    logit_bias: Array | None = None
+    rank_bias: Array | None = None
+    shared: Dense | None = None
+    shared_gate: Array | None = None
+    groups: tuple[int, int] = static(default=(1, 1))
+    scale: float = static(default=1.0)
+    activation: str = static(default="silu")
+    limit: float | None = static(default=None)
+
+    def __iter__(self) -> Iterator[Any]:
+        """It unpacks as the router and the two weights that `po.fused_moe` takes."""
+        return iter((self.router, _one_or_pair(self.gate_up), self.down))
+
+    def __call__(self, config: Config, x: Array, norm: Array, residual: Array | None) -> Array:
+        x = config.norm(x, norm)
+        y = po.fused_moe(
+            x,
+            *self._route(config, x),
+            _one_or_pair(self.gate_up),
+            self.down,
+            gate_up_bias=_one_or_pair(self.gate_up_bias),
+            down_bias=self.down_bias,
+            activation=self.activation,
+            limit=self.limit,
+        )
+        if self.shared is not None:
+            shared, gate = self.shared(config, x, None, None), self.shared_gate
+            y += shared if gate is None else po.shared_expert_gate(shared, x, gate)
+        return y if residual is None else residual + y
+
+    def _route(self, config: Config, x: Array) -> tuple[Array, Array]:
+        logits, k = po.router_gemm(x, self.router), config.experts_per_token
+        logits = logits if self.logit_bias is None else logits + self.logit_bias
+        options: dict[str, Any] = {"renormalize": config.renormalize, "scale": self.scale}
+        if self.rank_bias is None:
+            return po.topk_softmax(logits, k, **options)
+        options |= {"num_groups": self.groups[0], "top_groups": self.groups[1]}
+        return po.grouped_topk(logits, k, bias=self.rank_bias, **options)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import pallas_ops as po
@@ -112,9 +112,6 @@ def _split(weight: Any, name: str, axis: int | None, count: int) -> Any:
     return whole
 
 
-def whole(model: Model, x: Any) -> Any:
-    """`x` with a copy on every device, so that every process can read it."""
-    mesh = model.config.mesh
-    return (
-        x if mesh is None else lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
-    )
+def whole(model: Model, arrays: Any) -> Any:
+    """`arrays` with a copy on every device, so that every process can read them."""
+    return jax.tree.map(lambda x: model.config.split(x, None), arrays)

@@ -39,7 +39,7 @@ class Attention:
             both, *others = apart(projections, *[config.kv_heads * dim] * 2)
             q, gate = both.reshape(tokens, -1, 2, dim).transpose(2, 0, 1, 3)
             projections = q, *others
-        heads: Any = tuple(x.reshape(tokens, -1, dim) for x in projections)
+        heads: Any = tuple(config.split(x.reshape(tokens, -1, dim), 1) for x in projections)
         q, k, v, *caches = po.split_rope_and_cache(
             heads[0] if len(heads) == 1 else heads,
             batch.positions,

@@ -46,10 +46,12 @@ class Config:
         return po.rms_norm(x, weight, eps=self.eps, weight_offset=self.norm_offset)
 
     def split(self, x: Array, axis: int | None) -> Array:
-        """`x` with `axis` split over the mesh, if there is one and it divides that axis."""
-        if self.mesh is None or axis is None or x.shape[axis] % self.mesh.size:
+        """`x` with `axis` split over a mesh that divides it, or else whole on each device."""
+        if self.mesh is None:
             return x
-        spec = PartitionSpec(*[None] * axis, self.mesh.axis_names)
+        spec = PartitionSpec()
+        if axis is not None and x.shape[axis] % self.mesh.size == 0:
+            spec = PartitionSpec(*[None] * axis, self.mesh.axis_names)
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
     def before_linear(self, norm: Array) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class DeltaNet:
     def state_shapes(self, config: Config, pages: int, sequences: int) -> Sequence[StateShape]:
         (channels, taps), heads = self.conv.shape, len(self.decay_bias)
         return [
-            StateShape((sequences, channels, taps - 1)),
+            StateShape((sequences, channels, taps - 1), 1),
             StateShape((sequences, heads, self.key_dim, len(self.norm)), 1, jnp.float32),
         ]
 

@@ -164,7 +164,7 @@ def partition_spec(x: jax.ShapeDtypeStruct, mesh: Any) -> jax.sharding.Partition
         return sharding_impls.parse_flatten_op_sharding(
             x.sharding._to_xla_hlo_sharding(x.ndim), mesh
         )[0]
-    except ValueError:
+    except (AssertionError, KeyError, ValueError):
         return None
 
 

@@ -166,7 +166,8 @@ def _lower_choice(
     chosen = choice.choose(call, types, platform, stage)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
-    is_split = sharding.is_automatic(ctx.module_context.axis_context)
+    context: Any = ctx.module_context.axis_context
+    is_split = sharding.is_automatic(context)
     is_split &= sharding.follows_signature(call, types, chosen, stage)
     if chosen.kernel is None and not is_split:
         return mlir.lower_fun(functools.partial(padded_reference, call))(ctx, *values)
@@ -175,9 +176,8 @@ def _lower_choice(
         if is_split:
             # Each shard is lowered later, and picks the kernel of this kind that suits its shape.
             shard = replace(call, implementation=call.implementation or chosen.kind, is_shard=True)
-            return sharding.over_automatic_axes(
-                functools.partial(op_p.bind, call=shard), call, flat
-            )
+            bind, sizes = functools.partial(op_p.bind, call=shard), context.abstract_mesh.axis_sizes
+            return sharding.over_automatic_axes(bind, call, flat, sizes)
         assert chosen.kernel is not None
         return _run_kernel(chosen.kernel, call, *flat)
 

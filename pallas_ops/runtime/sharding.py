@@ -5,6 +5,7 @@ carry their shardings in the types, so the call becomes a `shard_map` while it i
 automatic axes only the compiler knows them, and it calls back while it partitions the program.
 """
 
+import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -112,7 +113,9 @@ def follows_signature(call: Call, types: Sequence[Any], chosen: Choice, stage: S
     return (chosen.kernel is not None or stands_in) and not (call.is_interpreted or call.is_shard)
 
 
-def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence[Array]:
+def over_automatic_axes(
+    run: Run, call: Call, flat: Sequence[Array], mesh_sizes: Sequence[int]
+) -> Sequence[Array]:
     run, flat = _with_local_counts(run, call, flat)
     labels, result_labels = call.labels(flat), call.axes(flat).results
 
@@ -122,23 +125,45 @@ def over_automatic_axes(run: Run, call: Call, flat: Sequence[Array]) -> Sequence
         shardings, result_shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
         return mesh, local, result_shardings, shardings
 
-    def factors(arrays: Sequence[Labels]) -> Any:
-        return tuple(tuple(f"axis_{label}" for label in array) for array in arrays)
+    # An axis that no mesh axis divides gets a factor of its own in each array. Or the compiler
+    # would pass part of a mesh axis along it, such as from 16 query heads to a cache of 2.
+    lengths, unique = _common_lengths(labels, flat), itertools.count()
+    uneven = {x for x, n in lengths.items() if all(n % size for size in mesh_sizes if size > 1)}
 
-    in_order = dict.fromkeys(label for array in (*labels, *result_labels) for label in array)
-    whole = tuple(label for label in in_order if not is_independent(label))
+    def factors(arrays: Sequence[Labels]) -> Any:
+        def factor(label: str) -> str:
+            return f"axis_{label}" + (f"_{next(unique)}" if label in uneven else "")
+
+        return tuple(tuple(map(factor, array)) for array in arrays)
+
+    operands, results = factors(labels), factors(result_labels)
+    pairs = zip(
+        itertools.chain(*operands, *results), itertools.chain(*labels, *result_labels), strict=True
+    )
+    label_of, summed = dict(pairs), set(call.axes(flat).summed) - uneven
     partitioned = custom_partitioning(lambda *arrays: tuple(run(*arrays)))
     partitioned.def_partition(
         partition,
         decode_shardings=False,
         sharding_rule=SdyShardingRule(
-            factors(labels),
-            factors(result_labels),
-            need_replication_factors=factors([whole])[0],
-            reduction_factors=factors([call.axes(flat).summed])[0],
+            operands,
+            results,
+            need_replication_factors=tuple(
+                f for f, x in label_of.items() if x in uneven or not is_independent(x)
+            ),
+            reduction_factors=tuple(f for f, x in label_of.items() if x in summed),
         ),
     )
     return partitioned(*flat)
+
+
+def _common_lengths(labels: Sequence[Labels], types: Sequence[Any]) -> dict[str, int]:
+    """The greatest common divisor of each label's lengths."""
+    lengths: dict[str, int] = defaultdict(int)
+    for array, t in zip(labels, types, strict=True):
+        for label, size in zip(array, t.shape, strict=True):
+            lengths[label] = math.gcd(lengths[label], size)
+    return lengths
 
 
 def plan(
@@ -149,12 +174,7 @@ def plan(
     An operand whose splitting no spec describes has None in `given`, and splits nothing.
     """
     labels, axes = call.labels(types), call.axes(types)
-    lengths: dict[str, int] = defaultdict(int)  # Their greatest common divisor.
-    for array, t in zip(labels, types, strict=True):
-        for label, size in zip(array, t.shape, strict=True):
-            lengths[label] = math.gcd(lengths[label], size)
-
-    resident = call.positions(types, axes.resident)
+    lengths, resident = _common_lengths(labels, types), call.positions(types, axes.resident)
     wishes = [
         (i, axis, label, _names(entry))
         for i, (array, spec) in enumerate(zip(labels, given, strict=True))

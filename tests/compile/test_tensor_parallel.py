@@ -90,6 +90,20 @@ def test_a_layer_has_two_all_reduces_and_nothing_else(kind, has_experts, mesh):
     assert not any(row.gathers for row in po.explain(layer, *given, platform="cuda"))
 
 
+def test_fewer_key_heads_than_devices_leave_the_cache_alone(h100s):
+    def attend(q, cache, table, lengths):
+        cache = po.write_cache(cache, jnp.ones_like(cache[0]), lengths)
+        return po.paged_attention(q, cache, cache, table, lengths), cache
+
+    mesh = Mesh(np.array(h100s), ("model",))
+    _, _, (cache, _), *rest = arguments(mesh, "bf16")
+    q = cache.update(shape=(TOKENS, 1, HEADS, DIM))
+    cache = cache.update(shape=(512, 16, 2, DIM), sharding=NamedSharding(mesh, P()))
+    program = jax.jit(attend, donate_argnums=1).lower(q, cache, *rest).compile()
+    assert program.output_shardings[1].is_fully_replicated
+    assert "all-reduce" not in program.as_text()
+
+
 def test_a_gathered_cache_warns_and_is_explained(mesh):
     def attend(x, caches, table, lengths):
         def step(x, _):

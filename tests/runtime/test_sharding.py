@@ -300,10 +300,11 @@ def test_experts_split_by_number_and_by_inner_width(kind, mesh, shard_shapes):
 
 
 @with_a_stand_in
-def test_a_reshape_that_spreads_one_mesh_axis_over_heads_and_their_width(shard_shapes):
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_a_reshape_that_spreads_one_mesh_axis_over_heads_and_their_width(axes, shard_shapes):
     def rotate(x, **options):
-        heads = x.reshape(3, 2, 8)
-        return po.apply_rope(heads, heads, np.arange(3), random(3, 8), **options)
+        heads = x.reshape(3, 2, 8).transpose(axes)
+        return po.apply_rope(heads, heads, np.arange(3), random(3, 2), **options)
 
     x, mesh = random(3, 16), Mesh(np.array(jax.devices("cpu")), ("model",))
     assert_agree(jax.jit(rotate)(put(x, mesh, None, "model")), rotate(x, implementation="xla"))

@@ -47,11 +47,12 @@ def check_architecture(settings: dict[str, Any], model_types: Collection[str]) -
 
 
 def check_fixed(settings: dict[str, Any], fixed: dict[str, Any]) -> None:
-    """`fixed` has the only value of each setting that the model implements."""
+    """`fixed` has the only value that the model implements of each setting, or of its items."""
     for part in (settings, settings.get("rope_parameters"), settings.get("rope_scaling")):
         for key, value in fixed.items():
-            if part and part.get(key) not in (value, None):
-                raise CheckpointError(f"unsupported {key} {part[key]!r}: it must be {value!r}")
+            given = (part or {}).get(key)
+            if any(x not in (value, None) for x in (given if isinstance(given, list) else [given])):
+                raise CheckpointError(f"unsupported {key} {given!r}: it must be {value!r}")
 
 
 def rope_settings(settings: dict[str, Any], kind: str | None = None) -> dict[str, Any]:

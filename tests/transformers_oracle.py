@@ -1,6 +1,7 @@
 """What transformers computes. Run `python -m tests.transformers_oracle` to record it again."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,25 @@ QWENS = {
 
 LORA_MODEL, LORA_RECORDING = RECORDING.parent / "models" / "qwen2", RECORDING.with_name("lora.npz")
 LORA_TEXTS = [list(range(3, 23)), [9, 8, 7, 60, 1], [40, 41] * 6]
+
+VARIANT_RECORDING, VARIANT_TOKENS = RECORDING.with_name("variants.npz"), list(range(3, 27))
+VARIANTS = {
+    "qwen2 with a window": {
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+        "layer_types": None,
+    },
+    "gpt_oss with its usual rope and a low limit": {"rope_parameters": None, "swiglu_limit": 1.0},
+    "deepseek_v3 with plain rope pairs and routing": {
+        "rope_interleave": False,
+        "norm_topk_prob": False,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "gemma3_text with a cap": {"final_logit_softcapping": 1.0},
+}
+"""Changes to the config of a checkpoint in `golden/models`, which the first word names."""
 
 ENCODER = "answerdotai/ModernBERT-base"
 ENCODER_RECORDING = RECORDING.with_name("modernbert.npz")
@@ -129,6 +149,21 @@ def save_small_qwen(folder, name):
     save_file(weights, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(config))
     return folder
+
+
+def save_variant(folder, name):
+    shutil.copytree(RECORDING.parent / "models" / name.split()[0], folder, dirs_exist_ok=True)
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | VARIANTS[name]))
+    return Path(folder)
+
+
+def record_variants():
+    with tempfile.TemporaryDirectory() as folder:
+        arrays = {
+            name: run(load(save_variant(folder, name)), VARIANT_TOKENS)[1] for name in VARIANTS
+        }
+    np.savez_compressed(VARIANT_RECORDING, **arrays)
 
 
 def lora_adapter():
@@ -254,4 +289,5 @@ if __name__ == "__main__":
     record_mixture()
     record_qwens()
     record_encoder()
+    record_variants()
     np.savez(LORA_RECORDING, **lora_gradients())

@@ -9,6 +9,13 @@ from examples.blocks.mlp import Experts
 from examples.decoder import Layer, Model
 from examples.families.reader import Family, Reader
 
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
+
 
 def _experts(own: Reader) -> Experts:
     def stack(name: str) -> Any:
@@ -38,6 +45,8 @@ def _layer(own: Reader, window: int | None) -> Layer:
 
 
 def _gpt_oss(reader: Reader) -> Model:
+    if not reader.settings.get("rope_parameters"):
+        reader.settings["rope_scaling"] = reader.settings.get("rope_scaling") or _USUAL_ROPE
     layers = list(map(_layer, reader.each_layer(), reader.windows(lambda i: i % 2 == 0)))
     return reader.model(
         reader.config(experts_per_token=reader.settings["num_experts_per_tok"]), layers

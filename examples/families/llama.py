@@ -13,13 +13,12 @@ AS_LLAMA = {
     "mlp_bias": False,
     "partial_rotary_factor": 1.0,
     "use_sliding_window": False,
-    "sliding_window": None,
+    "layer_types": "full_attention",
 }
 
 
 def _llama(reader: Reader) -> Model:
-    windows = zip(reader.each_layer(), reader.windows(lambda i: False), strict=True)
-    layers = [own.layer(Attention(window=size), own.at("mlp").dense()) for own, size in windows]
+    layers = [own.layer(Attention(), own.at("mlp").dense()) for own in reader.each_layer()]
     return reader.model(reader.config(), layers)
 
 

@@ -19,17 +19,15 @@ def _qwen2(reader: Reader) -> Model:
 
 
 def _qwen3(reader: Reader) -> Model:
-    def layer(own: Reader, window: int | None) -> Layer:
+    def layer(own: Reader) -> Layer:
         mlp = own.at("mlp").experts() if own.has("mlp.gate.weight") else own.at("mlp").dense()
-        return own.layer(own.normed_attention(window=window), mlp)
+        return own.layer(own.normed_attention(), mlp)
 
     config = reader.config(
         experts_per_token=reader.settings["num_experts_per_tok"],
         renormalize=reader.settings["norm_topk_prob"],
     )
-    return reader.model(
-        config, list(map(layer, reader.each_layer(), reader.windows(lambda i: False)))
-    )
+    return reader.model(config, list(map(layer, reader.each_layer())))
 
 
 _QWEN3 = Family(_qwen3, AS_LLAMA, {"num_experts_per_tok": 8, "norm_topk_prob": False})

@@ -38,7 +38,7 @@ def _hybrid(reader: Reader) -> Model:
     config = reader.config(
         norm_offset=1.0,
         experts_per_token=settings.get("num_experts_per_tok", 0),
-        renormalize=settings["norm_topk_prob"],
+        renormalize=settings["norm_topk_prob"] or settings["model_type"] != "qwen3_next",
     )
     return reader.model(config, list(map(_layer, reader.each_layer(), are_linear)))
 

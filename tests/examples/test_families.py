@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from safetensors.numpy import load_file, save_file
 
 from examples import checkpoint, logits, parallel
+from tests import transformers_oracle as oracle
 from tests.support import GOLDEN
 
 MODELS = GOLDEN / "models"
@@ -99,6 +100,15 @@ def test_beside_a_vision_model(name, prefix, vision, tmp_path):
 
     folder = rewritten(name, tmp_path, lambda x: {"model_type": "both", "text_config": x}, renamed)
     assert_its_logits(name, folder=folder)
+
+
+@pytest.mark.parametrize("name", oracle.VARIANTS)
+def test_settings_that_the_checkpoints_leave_at_their_defaults(name, tmp_path):
+    model = checkpoint.load_model(oracle.save_variant(tmp_path, name), jnp.float32)
+    want = np.load(oracle.VARIANT_RECORDING)[name]
+    np.testing.assert_allclose(
+        logits.all_logits(model, oracle.VARIANT_TOKENS), want, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_the_script(tmp_path):

@@ -137,7 +137,6 @@ def test_stops_at_the_end_token(folder, dtype, capsys):
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version 'gemv'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"is_causal": False}, "unsupported is_causal False"),
-        ({"sliding_window": 4}, "unsupported sliding_window 4"),
         ({"layer_types": ["chunked_attention"]}, "unsupported layer_types"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "unsupported partial_rotary_factor"),
         (

@@ -12,6 +12,7 @@ from examples.chat import as_chat
 from examples.decoder import Model
 from examples.families import deepseek, gemma, gpt_oss, llama, qwen, qwen_next
 from examples.families.reader import Reader
+from pallas_ops.quant.checkpoint.settings import read_settings
 
 __all__ = ["FAMILIES", "as_chat", "load_model", "locate"]
 
@@ -34,6 +35,10 @@ def locate(name: str, quantize: str | None = None) -> Path:
     def check(folder: Path) -> None:
         if _read_config(folder).get("quantization_config") and quantize:
             raise hub.CheckpointError(f"cannot quantise to {quantize}: {name} is quantised already")
+        try:
+            read_settings(folder)
+        except ValueError as error:
+            raise hub.CheckpointError(str(error)) from error
 
     return hub.locate(name, check)
 

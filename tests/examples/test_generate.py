@@ -175,3 +175,18 @@ def test_an_empty_prompt(folder):
 def test_a_missing_folder(tmp_path):
     with pytest.raises(SystemExit, match="is not a folder"):
         run(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model_type": "gpt2"}, {"quantization_config": {"quant_method": "hqq"}}]
+)
+def test_a_model_that_cannot_run_is_not_downloaded(folder, changes, monkeypatch):
+    asked = []
+    configure(folder, **changes)
+    monkeypatch.setattr(
+        "examples.hub.snapshot_download",
+        lambda name, allow_patterns: asked.extend(allow_patterns) or folder,
+    )
+    with pytest.raises(SystemExit, match="unsupported"):
+        run("someone/model")
+    assert asked == ["*config.json"]

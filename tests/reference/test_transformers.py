@@ -66,6 +66,7 @@ def test_every_logit_where_transformers_is_installed(index, smollm, prompts, rec
 
 
 @pytest.mark.slow
+@pytest.mark.promotes
 def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, prompts, record_property):
     model, draft = checkpoint.load_model(checkpoint.locate(oracle.LARGER), jnp.float32), smollm[1]
     batch = decoding.Prompts.of(prompts[0][:1])

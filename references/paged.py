@@ -112,7 +112,7 @@ def visible_keys(
     depth = nodes.sum(-1, dtype=jnp.int32) - 1
     of_nodes = rows.take((token - query)[..., None] + node, 0, mode="clip") & exists[..., None, :]
     nodes &= of_nodes.sum(-1, dtype=jnp.int32) - 1 >= (depth - window)[..., None]
-    tree_start = (first_node + jnp.minimum(depth - window, 0)).clip(0)
+    tree_start = (first_node + jnp.minimum(depth.clip(0) - window, 0)).clip(0)
     start, stop = jnp.where(is_tree, tree_start, start), jnp.where(is_tree, length, stop)
     return Visible(start, stop, jnp.where(is_tree, first_node, stop), nodes)
 

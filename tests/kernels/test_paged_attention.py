@@ -193,6 +193,13 @@ def test_each_node_of_a_tree_equals_its_path_as_a_chain(heads, window, implement
     assert error_of_averages(got[0], np.array(want).astype(BF16)) <= 1
 
 
+def test_a_node_that_sees_no_node_keeps_to_its_window():
+    zeros, v = np.zeros((1, 8, 1, 8), F32), np.eye(8, dtype=F32).reshape(1, 8, 1, 8)
+    nothing = np.zeros((1, 1, 1), bool)
+    got = po.paged_attention(zeros[:, :1], zeros, v, [[0]], [8], tree_mask=nothing, window=2)
+    np.testing.assert_array_equal(got[0, 0, 0], [0, 0, 0, 0, 0, 0.5, 0.5, 0])
+
+
 def test_scanned_layers_equal_a_cache_for_each():
     x, table, slots = random(3, 2, 2, 8), np.array([[1, 0], [9, -1]]), np.array([1, -1])
     caches, angles = (

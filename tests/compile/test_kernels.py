@@ -37,8 +37,13 @@ PREPARED = {
     "marlin_matmul 192x200 f16, act-order": (2, 900),  # The reordered x, and the padded result.
     "add_type_rows": (3, 16),  # Each row's type.
     "varlen_attention": (7, 1200),  # The tiles, their order, and a padded rope table.
+    "varlen_attention 3/3 x 96 and 40, rope": (8, 400),
+    "varlen_attention 2/1 x 192, key offsets": (8, 1),  # The tiles, from two lists of offsets.
+    "varlen_attention 4/2 x 100, soft-cap, sinks": (11, 2100),  # Padded heads, in and out.
     "paged_attention": (12, 20_000),  # The schedule, and the splits' results.
+    "paged_attention 32/1 x 128 f16, 3 queries": (12, 100_000),  # They grow with a tile's rows.
     "mla_attention": (12, 70_000),
+    "mla_attention 40 heads f16, 2 queries, lse": (12, 272_000),
     "dot_product_attention": (9, 1200),
     "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
     "nvfp4_matmul 592x100 f16, gated": (
@@ -52,6 +57,7 @@ PREPARED = {
     "ternary_attention 2/1 x 80 f32, float": (6, 17100),  # Those, and the values in three terms.
     "sort_by_expert": (0, 16),  # Each block's counts.
     "fused_moe": (1, 1700),  # The experts' ids, and the sorted slots' activations and results.
+    "fused_moe 3 of 4, 200x72 f16, offset": (3, 1700),  # f16 takes its routing weights early.
 }
 
 

@@ -120,7 +120,14 @@ def apply_rope(
 
 _APPLY_ROPE_AND_CACHE = Op(
     references.apply_rope_and_cache,
-    (Kernel("pallas", kernels.apply_rope_and_cache, refuses=kernels.unsupported),),
+    (
+        Kernel(
+            "pallas",
+            kernels.apply_rope_and_cache,
+            refuses=kernels.unsupported,
+            card_refuses=kernels.lacks_fp8,
+        ),
+    ),
     axes="...tQd, ...tKd, ...tKe, ...t, pr, ...sKd!, ...sKe!, ...t, , "
     "-> ...tQd, ...tKd, ...sKd, ...sKe",
     pad_with=(0, 1),
@@ -190,7 +197,14 @@ def apply_rope_and_cache(
 
 _SPLIT_ROPE_AND_CACHE = Op(
     references.split_rope_and_cache,
-    (Kernel("pallas", kernels.split_rope_and_cache, refuses=kernels.unsupported_split),),
+    (
+        Kernel(
+            "pallas",
+            kernels.split_rope_and_cache,
+            refuses=kernels.unsupported_split,
+            card_refuses=kernels.lacks_fp8,
+        ),
+    ),
     axes="...tQd, ...tKd, ...tKd, ...t, pr, ...sKd!, ...sKd!, ...t, d, d, , "
     "-> ...tQd, ...tKd, ...tKd, ...sKd, ...sKd",
     pad_with=(None, None, None),

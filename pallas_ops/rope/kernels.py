@@ -83,10 +83,12 @@ _Read = Callable[[Tile, int], Array]
 def unsupported(q: Any, k: Any, *others: Any, interleaved: bool) -> str | None:
     if interleaved and q.shape[-1] % 2:
         return f"interleaved heads have the odd size {q.shape[-1]}"
-    arrays = jax.tree.leaves(others)
-    if any(x.size == 0 for x in (k, *arrays)):
-        return "an argument is empty"
-    writes_fp8 = any(x.dtype.itemsize == 1 for x in arrays)
+    is_empty = any(x.size == 0 for x in jax.tree.leaves((k, others)))
+    return "an argument is empty" if is_empty else None
+
+
+def lacks_fp8(*arrays: Any, **options: Any) -> str | None:
+    writes_fp8 = any(x.dtype.itemsize == 1 for x in jax.tree.leaves(arrays))
     return FROM_ADA.refusal("converting FP8") if writes_fp8 else None
 
 

@@ -85,6 +85,7 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
         return Choice("xla", None, "the input is empty")
 
     refusals, losses, error = [], [], ValueError
+    knows_the_card = stage != "trace" and not call.is_interpreted
     for kernel in _kernels(call.op, name):
         if refusal := _refusal_of_any_kernel(types):
             refusals.append(refusal)
@@ -92,7 +93,9 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
             losses.append(loss)
         elif refusal := call.apply(kernel.refuses, arrays):
             refusals.append(refusal)
-        elif stage != "trace" and not call.is_interpreted and (refusal := kernel.unavailable()):
+        elif knows_the_card and (
+            refusal := kernel.unavailable() or call.apply(kernel.card_refuses, arrays)
+        ):
             refusals.append(refusal)
             error = UnavailableError
         elif refusal := _failure_to_load(kernel, stage):

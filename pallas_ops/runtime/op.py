@@ -35,6 +35,7 @@ class Kernel:
       name: What tells it from the op's other kernels in `implementation="KIND:NAME"`. The default
         is its oldest architecture, such as "sm80".
       missing: What the kernel needs that is not installed, or None.
+      card_refuses: Why this card cannot run a call that a newer one of `architectures` can.
     """
 
     kind: Literal["pallas", "cuda", "triton"]
@@ -46,6 +47,7 @@ class Kernel:
     architectures: Architectures = FROM_AMPERE
     name: str = ""
     missing: Callable[[], str | None] = _no_objection
+    card_refuses: Objection = _no_objection
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or "sm{}{}".format(*self.architectures.oldest))

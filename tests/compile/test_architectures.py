@@ -63,7 +63,7 @@ def compile_pallas(cases, capability, device):
     """Mosaic GPU itself refuses a kernel that is over the limit of the default device."""
     assert device.shared_memory_per_block_optin == SMEM_KIB[capability] * 1024
     for case in filter(is_pallas, cases):
-        needs_ada = case.op.__name__.endswith(("fp8", "nvfp4")) or "FP8" in case.label
+        needs_ada = any(word in str(case).lower() for word in ("fp8", "nvfp4", "e4m3", "e5m2"))
         if capability != (9, 0) if is_on_tensor_cores(case) else needs_ada and capability < (8, 9):
             with pytest.raises(UnavailableError, match="needs compute capability"):
                 compiled(case, "pallas", device)
@@ -95,7 +95,8 @@ def main(job, capability):
         if job == "triton":
             shapes = itertools.product((32, 64, 128, 256), (BF16, F32), (False, True))
             return compile_triton(shapes, capability, device)
-        compile_pallas(FIRST_CASES if job == "first" else CASES, capability, device)
+        few = [*FIRST_CASES, next(case for case in CASES if "e4m3 with scales" in case.label)]
+        compile_pallas(few if job == "first" else CASES, capability, device)
         if importlib.util.find_spec("jax_triton"):
             compile_triton([(64, F32, True)], capability, device)
 

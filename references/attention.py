@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from .batching import over_leading_axes
 from .rope import apply_rope
 
 Window = tuple[int | None, int | None]
@@ -45,10 +46,8 @@ def varlen_attention(
     return_lse: bool,
     **options: Any,
 ) -> tuple[Array, ...]:
-    attend: Callable[..., Any] = partial(_packed, rope_cache=rope_cache, sinks=sinks, **options)
-    for _ in q.shape[:-3]:
-        attend = jax.vmap(attend)
-    out, lse = attend(q, k, v, cu_seqlens, cu_seqlens_k)
+    one = partial(_packed, rope_cache=rope_cache, sinks=sinks, **options)
+    out, lse = over_leading_axes(one, q.ndim - 3)(q, k, v, cu_seqlens, cu_seqlens_k)
     return (out.astype(out_dtype), lse)[: 1 + return_lse]
 
 
@@ -128,11 +127,8 @@ def dot_product_attention(
 
         return in_blocks(attend, tokens)
 
-    attend: Callable[..., Any] = one
-    for _ in q.shape[:-3]:
-        attend = jax.vmap(attend)
     pairs = {"bias": bias, "mask": mask, "dropout": dropout}
-    out, lse = attend(q, k, v, q_lengths, kv_lengths, pairs)
+    out, lse = over_leading_axes(one, q.ndim - 3)(q, k, v, q_lengths, kv_lengths, pairs)
     return (out.astype(q.dtype), lse)[: 1 + return_lse]
 
 

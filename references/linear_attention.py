@@ -1,6 +1,5 @@
 """The gated delta rule, and the short convolution before it, on packed sequences with states."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +9,7 @@ from jax import Array, lax
 
 from .activation import ACTIVATIONS
 from .attention import boundaries, sequence_of_rows
+from .batching import over_leading_axes
 
 CHUNK = 64
 """The tokens whose updates of a state are solved for together."""
@@ -100,7 +100,8 @@ def gated_delta_rule(
     slots: Array | None = None,
     fresh: Array | None = None,
 ) -> tuple[Array, Array]:
-    return _over_buckets(_delta_rule, cu_seqlens)(q, k, v, g, beta, cu_seqlens, state, slots, fresh)
+    rule = over_leading_axes(_delta_rule, cu_seqlens.ndim - 1)
+    return rule(q, k, v, g, beta, cu_seqlens, state, slots, fresh)
 
 
 def _delta_rule(
@@ -178,13 +179,7 @@ def causal_conv1d(
         y = jnp.where(is_real, ACTIVATIONS[activation](y), 0)
         return y.astype(x.dtype), sequences.write(state, after)
 
-    return _over_buckets(convolve, cu_seqlens)(x, cu_seqlens, state, slots, fresh)
-
-
-def _over_buckets(function: Callable[..., Any], cu_seqlens: Array) -> Callable[..., Any]:
-    for _ in cu_seqlens.shape[:-1]:
-        function = jax.vmap(function)
-    return function
+    return over_leading_axes(convolve, cu_seqlens.ndim - 1)(x, cu_seqlens, state, slots, fresh)
 
 
 def _unit(x: Array) -> Array:

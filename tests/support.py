@@ -127,6 +127,11 @@ def golden(file, case=None):
     return arrays
 
 
+def golden_in_f32(file, case):
+    arrays = golden(file, case)
+    return {k: np.float32(x) if x.dtype == jnp.bfloat16 else x for k, x in arrays.items()}
+
+
 def instructions(compiled):
     """How often a compiled program does each thing that costs time. A kernel goes by its kind,
     but for the one that follows attention to merge its KV splits."""

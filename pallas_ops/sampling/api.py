@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from pallas_ops.references import logits as logit_references
 from pallas_ops.references import sampling as references
+from pallas_ops.references.batching import over_leading_axes
 from pallas_ops.references.logits import LogProbs
 from pallas_ops.runtime import Check, Implementation, Op, dispatch, exportable
 from pallas_ops.sampling import kernels
@@ -170,10 +171,8 @@ def _uniforms(check: Check, value: ArrayLike, rows: tuple[int, ...]) -> Array:
         return jax.random.uniform(key, (*rows, 2), jnp.float32)
     kind = str(jax.random.key_impl(key))  # Under vmap, RBG draws every row from the first key.
     check.that("rbg" not in kind, "key", "be of a kind whose rows are independent", kind)
-    draw: Any = partial(jax.random.uniform, shape=(2,), dtype=jnp.float32)
-    for _ in rows:
-        draw = jax.vmap(draw)
-    return draw(key)
+    draw = partial(jax.random.uniform, shape=(2,), dtype=jnp.float32)
+    return over_leading_axes(draw, len(rows))(key)
 
 
 def _logits(check: Check, value: ArrayLike) -> Array:

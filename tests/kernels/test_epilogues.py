@@ -1,6 +1,7 @@
 """Biases, activations and clamps, for every type of weight, dense and as experts."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from tests.support import QUANTIZERS, golden, random, relative_error, values
+from tests.support import QUANTIZERS, golden_in_f32, random, relative_error, values
 
 BF16 = jnp.bfloat16
 TYPES = {"bf16": lambda w: w.astype(BF16)} | QUANTIZERS
@@ -145,11 +146,7 @@ def test_an_f16_result_that_fits_only_once_it_is_weighted(implementation):
     assert got.tolist() == [[17280] * 64]
 
 
-def wide(case):
-    return {
-        k: np.float32(x) if x.dtype == BF16 else x
-        for k, x in golden("expert_variants", case).items()
-    }
+wide = partial(golden_in_f32, "expert_variants")
 
 
 @pytest.mark.reference

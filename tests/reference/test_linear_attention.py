@@ -11,16 +11,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
-from tests.support import collectives, golden, random, relative_error
+from tests.support import collectives, golden_in_f32, random, relative_error
 
 pytestmark = pytest.mark.reference
 
 assert_close = partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
-
-
-def wide(case):
-    g = golden("gated_delta", case)
-    return {k: np.float32(x) if x.dtype == jnp.bfloat16 else x for k, x in g.items()}
+wide = partial(golden_in_f32, "gated_delta")
 
 
 def test_against_transformers():

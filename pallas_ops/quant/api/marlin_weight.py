@@ -17,6 +17,7 @@ from pallas_ops.quant.api.marlin import awq_marlin_repack, gptq_marlin_repack
 from pallas_ops.quant.api.stored import weight_type
 from pallas_ops.quant.api.weight import QuantizedWeight, are_equal, check_shared, stack_spec
 from pallas_ops.references import marlin as references
+from pallas_ops.references.batching import over_leading_axes
 from pallas_ops.references.marlin import TILE_COLUMNS, TILE_ROWS
 from pallas_ops.runtime import Check, Implementation
 
@@ -292,9 +293,7 @@ class MarlinWeight(QuantizedWeight):
         )
 
     def _for_each_matrix(self, function: Any) -> Any:
-        for _ in self.shape[:-2]:
-            function = jax.vmap(function)
-        return function
+        return over_leading_axes(function, len(self.shape) - 2)
 
     @classmethod
     def _assemble(

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.quant.api.stored import weight_type
-from pallas_ops.quant.api.weight import QuantizedWeight, Shape, stack_spec
+from pallas_ops.quant.api.weight import QuantizedWeight, Shape, fp4_scales_shape, stack_spec
 from pallas_ops.references import mxfp4 as references
 from pallas_ops.references.mxfp4 import BLOCK
 from pallas_ops.runtime import Check, Implementation, Op, dispatch
@@ -49,10 +49,7 @@ class MXFP4Array(QuantizedWeight):
     def checked(self, check: Check, name: str) -> Self:
         packed = check.bits(f"{name}.packed", self.packed, jnp.uint8)
         scales = check.bits(f"{name}.scales", self.scales, jnp.uint8, also=jnp.float8_e8m0fnu)
-        blocks, rest = divmod(2 * packed.shape[-1], BLOCK)
-        needs = f"have {BLOCK // 2} bytes for each block"
-        check.that(rest == 0, f"{name}.packed", needs, f"shape {packed.shape}")
-        shape = (*packed.shape[:-1], blocks)
+        shape = fp4_scales_shape(check, name, packed, BLOCK)
         needs = f"have shape {shape}, for {name}.packed {packed.shape}"
         check.that(scales.shape == shape, f"{name}.scales", needs, scales.shape)
         return type(self)(packed, scales)

@@ -16,6 +16,7 @@ from pallas_ops.quant.api.stored import weight_type
 from pallas_ops.quant.api.weight import (
     QuantizedWeight,
     are_equal,
+    fp4_scales_shape,
     spec_beside,
     stack_spec,
     unwrapped,
@@ -65,12 +66,9 @@ class NVFP4Array(QuantizedWeight):
         """The scales come back linear, and the global scale with the stack's axes first."""
         min_rank = 2 if self.is_swizzled else 1
         packed = check.bits(f"{name}.packed", self.packed, jnp.uint8, min_rank=min_rank)
-        blocks, rest = divmod(2 * packed.shape[-1], BLOCK)
-        needs = f"have {BLOCK // 2} bytes for each block"
-        check.that(rest == 0, f"{name}.packed", needs, f"shape {packed.shape}")
+        linear, is_swizzled = fp4_scales_shape(check, name, packed, BLOCK), self.is_swizzled
 
         scales = check.bits(f"{name}.scales", self.scales, jnp.float8_e4m3fn, also=jnp.uint8)
-        linear, is_swizzled = (*packed.shape[:-1], blocks), self.is_swizzled
         shape = _swizzled_shape(linear) if is_swizzled else linear
         needs = f"have shape {shape}, for {name}.packed {packed.shape} and {is_swizzled=}"
         check.that(scales.shape == shape, f"{name}.scales", needs, scales.shape)

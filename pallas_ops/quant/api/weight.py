@@ -103,6 +103,14 @@ def checked_weight(check: Check, name: str, value: Any, **of_floats: Any) -> Wei
     return check.floats(name, weight, **of_floats)
 
 
+def fp4_scales_shape(check: Check, name: str, packed: Array, block: int) -> Shape:
+    """The shape of one scale for each `block` codes, which `packed` holds two to a byte."""
+    blocks, rest = divmod(2 * packed.shape[-1], block)
+    needs = f"have {block // 2} bytes for each block"
+    check.that(rest == 0, f"{name}.packed", needs, f"shape {packed.shape}")
+    return (*packed.shape[:-1], blocks)
+
+
 def stack_spec(check: Check, shape: Shape, stack: Any) -> tuple[Any, ...]:
     """The entries of a `PartitionSpec` for the axes before a matrix's."""
     check.that(stack is None or len(shape) > 2, "stack", "be None for one matrix", repr(stack))

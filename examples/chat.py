@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,11 +41,11 @@ def load_template(folder: Path) -> Callable[[Messages], str] | None:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     given = _special_tokens(folder, settings) | {"tools": None, "documents": None}
+    compiled = cache(environment.from_string)  # A broken template fails only those who use it.
 
     def render(messages: Messages) -> str:
         try:
-            template = environment.from_string(source)
-            return template.render(given, messages=messages, add_generation_prompt=True)
+            return compiled(source).render(given, messages=messages, add_generation_prompt=True)
         except (TemplateError, TypeError) as error:
             raise CheckpointError(f"the chat template in {folder} failed: {error}") from error
 

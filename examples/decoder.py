@@ -23,6 +23,7 @@ from examples.blocks.common import (
     Mixer,
     State,
     StateShape,
+    pages_for,
     static,
 )
 from examples.blocks.mlp import Dense, Experts
@@ -119,7 +120,7 @@ class KVCache(NamedTuple):
 
 
 def empty_cache(model: Model, sequences: int, positions: int) -> KVCache:
-    pages = -(-positions // PAGE_SIZE)
+    pages = pages_for(positions)
     table = jnp.arange(sequences * pages).reshape(sequences, pages)
     return KVCache(empty_states(model, table.size, sequences), table)
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs as a script too.
 
 from examples import chat, cli, hub
-from examples.blocks.common import PAGE_SIZE
+from examples.blocks.common import PAGE_SIZE, pages_for
 from examples.serving import requests
 from examples.serving.engine import Engine, Job, Limits
 
@@ -74,7 +74,7 @@ def serve(options: argparse.Namespace) -> None:
 
 def default_pages(given: Sequence[requests.Request], rows: int) -> int:
     """Enough for the longest requests to run together, within a limit that one alone may pass."""
-    needs = sorted(-(-request.positions // PAGE_SIZE) for request in given)
+    needs = sorted(pages_for(request.positions) for request in given)
     return max(needs[-1], min(sum(needs[-rows:]), _MOST_TOKENS // PAGE_SIZE))
 
 

@@ -15,7 +15,7 @@ from benchmarks.models.plain import Caches, Form
 from benchmarks.models.weights import Draw, Shape
 from benchmarks.runner import OURS
 from examples import decoder, modernbert
-from examples.blocks.common import PAGE_SIZE
+from examples.blocks.common import PAGE_SIZE, pages_for
 
 
 class Program(NamedTuple):
@@ -159,7 +159,7 @@ def _tokens(shape: Shape, *size: int) -> np.ndarray:
 
 
 def _caches(shape: Shape, sequences: int, positions: int) -> Caches:
-    draw, pages = Draw(shape.dtype, seed=1), -(-positions // PAGE_SIZE)
+    draw, pages = Draw(shape.dtype, seed=1), pages_for(positions)
     size = sequences, pages * PAGE_SIZE, shape.kv_heads, shape.head_dim
     return [(draw.normal(*size), draw.normal(*size)) for _ in range(shape.layers)]
 

@@ -108,6 +108,10 @@ class StateShape(NamedTuple):
     dtype: Any = None
 
 
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)
+
+
 def apart(projections: Sequence[Array], *widths: int) -> Sequence[Array]:
     """The results of several matrices, whether or not they were joined. The first has the rest."""
     if len(projections) > 1:

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from examples.blocks.common import PAGE_SIZE
+from examples.blocks.common import PAGE_SIZE, pages_for
 from examples.blocks.delta_net import DeltaNet
 from examples.decoder import Model
 from examples.serving import step
-from examples.serving.pages import Pages, prefix_keys
+from examples.serving.pages import Pages
 from examples.serving.requests import Request
 
 
@@ -73,7 +73,7 @@ class Engine:
         # The state of linear attention after a prefix is not in its pages.
         self._shares = limits.shares_prefixes and not model.has(DeltaNet)
         self._waiting, self._running = deque[Request](), list[Job]()
-        self._width = _pages_for(max(request.positions for request in requests))
+        self._width = pages_for(max(request.positions for request in requests))
         blank = self._row(Request(()), [])
         self._rows, self._states = step.empty(model, limits.rows, limits.pages, blank)
         self._advance = partial(
@@ -104,10 +104,10 @@ class Engine:
         """A request takes all its pages at once, so it waits for them and is never evicted."""
         while self._waiting and len(self._running) < self._limits.rows:
             request = self._waiting[0]
-            keys = prefix_keys(request.tokens) if self._shares else []
+            keys = request.page_keys if self._shares else []
             # The last token is always read, since its logits are needed.
             usable = keys[: (len(request.tokens) - 1) // PAGE_SIZE]
-            if (taken := self._pages.take(_pages_for(request.positions), usable)) is None:
+            if (taken := self._pages.take(pages_for(request.positions), usable)) is None:
                 return
             row = min(set(range(self._limits.rows)) - {job.row for job in self._running})
             pages, cached = taken[0], taken[1] * PAGE_SIZE
@@ -167,7 +167,3 @@ class Engine:
         )
         arrays: list[Any] = [tokens, table, np.int32(len(request.tokens)), *settings]
         return step.Rows(*arrays)
-
-
-def _pages_for(positions: int) -> int:
-    return -(-positions // PAGE_SIZE)

@@ -21,7 +21,6 @@ class Pages:
     """A page that nobody holds keeps its prefix until it is needed, the longest unused first."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
         self._free = OrderedDict.fromkeys(range(count))
         self._holders: Counter[int] = Counter()
         self._page_of: dict[bytes, int] = {}

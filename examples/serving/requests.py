@@ -3,12 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from examples.chat import Messages
 from examples.decoder import Model
+from examples.serving.pages import prefix_keys
 
 MOST_LOGPROBS = 20
 
@@ -52,6 +54,11 @@ class Request:
     @property
     def positions(self) -> int:
         return len(self.tokens) + self.max_new_tokens
+
+    @cached_property
+    def page_keys(self) -> list[bytes]:
+        """The prompt is hashed once, though a request that waits looks for pages at every step."""
+        return prefix_keys(self.tokens)
 
     @property
     def has_penalties(self) -> bool:

@@ -31,7 +31,7 @@ def batches(
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Endless buckets of inputs, the tokens that follow them, and offsets. -1 pads both."""
     rng = np.random.default_rng(seed)
-    shuffled = (texts[i] for _ in itertools.count() for i in rng.permutation(len(texts)))
+    shuffled = (texts[i] for _ in itertools.count() for i in rng.permutation(len(texts)).tolist())
     text = next(shuffled)
     while True:
         (inputs, targets), offsets = np.full((2, size), -1, np.int32), [0]

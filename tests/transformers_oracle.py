@@ -3,13 +3,14 @@
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LARGER = "HuggingFaceTB/SmolLM2-360M"
 RECORDING = Path(__file__).parent / "golden" / "transformers.npz"
 NEW_TOKENS = 32
 PROMPTS = (
@@ -89,6 +90,11 @@ FILTERS = {
     "min_p": {"temperature": 2.0, "min_p": 0.1},
     "all": {"temperature": 1.5, "top_k": 200, "top_p": 0.9, "min_p": 0.02},
 }
+
+
+def undated(chat):
+    """Granite's template gives today's date."""
+    return chat.replace(time.strftime("%B %d, %Y"), "TODAY")
 
 
 def load(folder):
@@ -233,9 +239,10 @@ def record():
 
     model, tokenizer = load(MODEL), AutoTokenizer.from_pretrained(MODEL)
     arrays = {f"rope.{name}": _rope_table(scaling) for name, scaling in ROPE_SCALINGS.items()}
-    arrays["chat"] = tokenizer.apply_chat_template(
+    chat = AutoTokenizer.from_pretrained(MIXTURE).apply_chat_template(
         [{"role": "user", "content": CHAT_MESSAGE}], add_generation_prompt=True, tokenize=False
     )
+    arrays["chat"] = undated(chat)
     for i, prompt in enumerate(PROMPTS):
         inputs = tokenizer(prompt, return_tensors="pt")
         arrays[f"{i}.tokens"] = model.generate(

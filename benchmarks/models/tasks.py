@@ -136,7 +136,7 @@ class Encode:
 
     def programs(self, shape: Shape, forms: Forms) -> Programs:
         model, lengths = weights.encoder(shape), np.array(self.lengths, np.int32)
-        tokens = _tokens(shape, len(lengths), max(lengths))
+        tokens = _tokens(shape, len(lengths), max(self.lengths))
         is_real = np.arange(max(lengths)) < lengths[:, None]
         packed = tokens[is_real], np.cumsum([0, *lengths], dtype=np.int32)
 

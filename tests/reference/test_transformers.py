@@ -1,11 +1,12 @@
 """The examples' models and the scaled rope tables against a recording of transformers."""
 
-import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 
 import pallas_ops as po
 from examples import checkpoint, decoder, decoding, encode, hub, modernbert, speculation
@@ -77,8 +78,9 @@ def test_greedy_speculation_gives_the_larger_model_s_own_tokens(smollm, prompts,
     assert 0 < state.accepted < state.drafted
 
 
-def test_the_chat_template(smollm):
-    assert checkpoint.as_chat(smollm[0], oracle.CHAT_MESSAGE) == RECORDED["chat"]
+def test_the_chat_template():
+    folder = Path(snapshot_download(oracle.MIXTURE, allow_patterns=["*.json", "*.jinja"]))
+    assert oracle.undated(checkpoint.as_chat(folder, oracle.CHAT_MESSAGE)) == RECORDED["chat"]
 
 
 @pytest.mark.slow
@@ -94,7 +96,6 @@ def test_granite_s_logits_and_greedy_tokens(record_property):
         record_property("logits", error := float(np.linalg.norm(got - want) / np.linalg.norm(want)))
         assert error < 1e-4
         assert own[len(want) - 1 : -1].argmax(-1).tolist() == texts[i][len(want) :]
-    assert f"{time.strftime('%B %d, %Y')}." in checkpoint.as_chat(folder, oracle.CHAT_MESSAGE)
 
 
 @pytest.mark.parametrize("name", oracle.QWENS)

@@ -1,7 +1,7 @@
 """Gated activations, and an activation after a bias."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
@@ -34,13 +34,20 @@ GATES: dict[str, Callable[[Array], Array]] = {
 _GPT_OSS_LIMIT = 7.0
 
 
-def gated_unit(gate: Array, up: Array, activation: str, limit: float | None) -> Array:
+def gated_unit(
+    gate: Array,
+    up: Array,
+    activation: str,
+    limit: float | None,
+    *,
+    gates: Mapping[str, Callable[[Array], Array]] = GATES,
+) -> Array:
     """`activation(gate) * up` in f32. `limit` clamps `gate` from above, and `up` on both sides."""
     gate, up, is_gpt_oss = gate.astype(jnp.float32), up.astype(jnp.float32), activation == "gpt_oss"
     limit = _GPT_OSS_LIMIT if limit is None and is_gpt_oss else limit
     if limit is not None:
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-    return GATES[activation](gate) * (up + 1 if is_gpt_oss else up)
+    return gates[activation](gate) * (up + 1 if is_gpt_oss else up)
 
 
 def _gated(activation: Callable[[Array], Array], x: Array, up: Array | None) -> Array:

@@ -16,8 +16,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pallas_ops as po
+from pallas_ops.check.case import Case
+from pallas_ops.runtime import gpu
 from pallas_ops.runtime.choice import UnavailableError
 from tests.compile.cards import cards
+from tests.support import has_sm80
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -51,7 +54,12 @@ _KERNELS = {
     "triton": [pytest.param("triton", marks=pytest.mark.gpu)],
     "cuda": [pytest.param("cuda", marks=pytest.mark.gpu)],
 }
-_EVERY_KERNEL = [kernel for kernels in _KERNELS.values() for kernel in kernels]
+_KERNELS["pallas and sm80"] = [
+    *_KERNELS["pallas"],
+    pytest.param("interpret:sm80", marks=[pytest.mark.interpret, pytest.mark.slow]),
+    pytest.param("pallas:sm80", marks=pytest.mark.gpu),
+]
+_EVERY_KERNEL = [*_KERNELS["pallas and sm80"], *_KERNELS["triton"], *_KERNELS["cuda"]]
 
 
 def pytest_itemcollected(item):
@@ -64,7 +72,9 @@ def pytest_collection_modifyitems(items):
 
     def applies(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        kind = getattr(given.get("case"), "kernel", getattr(item.module, "KERNEL", "pallas"))
+        kind = getattr(item.module, "KERNEL", "pallas")
+        if isinstance(case := given.get("case"), Case):
+            kind = "pallas and sm80" if has_sm80(case) else case.kernel
         name = given.get("kernel") or given.get("implementation")
         return name not in {k.values[0] for k in _EVERY_KERNEL if k not in _KERNELS[kind]}
 
@@ -93,6 +103,15 @@ def _on_the_cpu_unless_marked_gpu(request):
     with jax.default_device(
         None if request.node.get_closest_marker("gpu") else jax.devices("cpu")[0]
     ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _sm80_as_on_the_least_card(request):
+    """On any card, an `mma.sync` kernel gets 99 KiB, and none of the instructions after Ampere."""
+    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    is_named = any(str(value).endswith((":sm80", " sm80")) for value in given.values())
+    with gpu.assumed_capability((8, 6) if is_named else None):
         yield
 
 

@@ -166,6 +166,11 @@ def is_on_tensor_cores(case):
     return case.op.__name__.endswith(("matmul", "linear", "attention", "moe"))
 
 
+def has_sm80(case):
+    """Whether the op has a kernel on `mma.sync` beside Hopper's own."""
+    return is_pallas(case) and is_on_tensor_cores(case) and "ternary" not in case.op.__name__
+
+
 QUANTIZERS = {
     "int4": lambda w: po.MarlinWeight.quantize(w.T, group_size=32),
     "int8 by channel": lambda w: po.MarlinWeight.quantize(w.T, bits=8, group_size=None),

@@ -7,10 +7,11 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.attention import arguments, fwd_sm90, fwd_triton, packed
+from pallas_ops.attention import arguments, fwd_sm80, fwd_sm90, fwd_triton, packed
 from pallas_ops.references import attention as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.runtime.op import always
 
 
 def packed_kernels(op: Callable[..., Any], refuses: Callable[..., Any]) -> tuple[Kernel, ...]:
@@ -21,6 +22,12 @@ def packed_kernels(op: Callable[..., Any], refuses: Callable[..., Any]) -> tuple
             partial(op, fwd_sm90.attend_packed),
             partial(refuses, fwd_sm90.refuses_packed),
             architectures=HOPPER_ONLY,
+        ),
+        Kernel(
+            "pallas",
+            partial(op, fwd_sm80.attend_packed),
+            partial(refuses, fwd_sm80.refuses_packed),
+            is_untried=always,
         ),
         Kernel(
             "triton",

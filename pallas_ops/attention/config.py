@@ -1,4 +1,4 @@
-"""The tile sizes, pipeline depths and register budgets of the Hopper forward kernel."""
+"""The tile sizes, pipeline depths and register budgets of the persistent forward kernel."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,10 +7,11 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.runtime import gpu
 
 _REGISTERS = 512  # For one thread of each of a block's warpgroups together.
 _MOST_REGISTERS = 240
-_SMEM_CHUNK_ROWS = 1792  # The rows of `ATOM` 16-bit values in 224 KiB.
+_SMALL_BUFFERS = 3072  # Bytes of shared memory.
 _MOST_CHUNKS = 4  # Of the output, in one consumer's registers.
 
 
@@ -25,6 +26,8 @@ class Config:
       q_stages, kv_stages: The stages of Q's pipeline, and of K's and V's.
       splits_columns: Whether the consumers have the same queries, and share out the columns of v.
       overlaps: Whether a consumer's softmax overlaps its previous step's product with V.
+      has_wgmma: Whether the block multiplies by `wgmma`, and can move registers between its
+        warpgroups. If not, it multiplies by `mma.sync`.
     """
 
     qk_chunks: int
@@ -35,6 +38,7 @@ class Config:
     kv_stages: int
     splits_columns: bool = False
     overlaps: bool = True
+    has_wgmma: bool = True
 
     @classmethod
     def for_heads(cls, dim: int, value_dim: int) -> Self:
@@ -65,6 +69,22 @@ class Config:
         config = cls(qk_chunks, v_chunks, consumers, 64, 1, 2, splits_columns=True, overlaps=False)
         return config._deepened(qk_chunks)
 
+    @classmethod
+    def for_sm80(cls, dim: int, value_dim: int, rows: int, *, is_latent: bool) -> Self:
+        """Takes the most keys at a time of which the card's shared memory holds two stages."""
+        if is_latent:
+            config = cls.for_latents(dim, value_dim)
+            chunks = config.qk_chunks
+        else:
+            qk_chunks, v_chunks = pl.cdiv(dim, ATOM), pl.cdiv(value_dim, ATOM)
+            # A third warpgroup would leave too few registers for a wide accumulator.
+            consumers = 2 if rows > MMA_M and max(qk_chunks, v_chunks) <= 2 else 1
+            config, chunks = cls(qk_chunks, v_chunks, consumers, 64, 1, 2), qk_chunks + v_chunks
+        config = replace(config, overlaps=False, has_wgmma=False)
+        sizes = (64, 32, 16) if config.width <= 2 * ATOM else (32, 16)
+        fitted = [replace(config, tile_n=tile_n)._deepened(chunks) for tile_n in sizes]
+        return next((config for config in fitted if config.kv_stages > 1), fitted[-1])
+
     @property
     def tile_m(self) -> int:
         return MMA_M if self.splits_columns else self.consumers * MMA_M
@@ -79,13 +99,15 @@ class Config:
         return self.v_chunks * ATOM // self.column_parts
 
     def consumer_registers(self, helpers: list[int]) -> int | None:
-        """What the `helpers`' registers leave for a consumer's thread, or None for plenty."""
+        """What the `helpers`' registers leave for a consumer's thread, or None to move none."""
         warpgroups = self.consumers + len(helpers)
         at_launch = _REGISTERS // warpgroups // 8 * 8
         spare = (at_launch * warpgroups - sum(helpers)) // self.consumers // 8 * 8
-        return None if at_launch >= _MOST_REGISTERS else min(spare, _MOST_REGISTERS)
+        can_gain = self.has_wgmma and at_launch < _MOST_REGISTERS
+        return min(spare, _MOST_REGISTERS) if can_gain else None
 
     def _deepened(self, kv_chunks: int) -> Self:
         """With as many stages of `kv_chunks` as shared memory holds beside Q, up to six."""
-        free = _SMEM_CHUNK_ROWS - self.q_stages * self.qk_chunks * self.tile_m
+        rows = (gpu.smem_bytes() - _SMALL_BUFFERS) // (2 * ATOM)
+        free = rows - self.q_stages * self.qk_chunks * self.tile_m
         return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), 6))

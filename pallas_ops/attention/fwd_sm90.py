@@ -1,58 +1,26 @@
-"""The forward kernel on Hopper, for every way of storing keys. It is persistent.
+"""The `wgmma` forward kernel on Hopper: the persistent kernel, with Hopper's tiles and loaders."""
 
-One to three consumer warpgroups run the `wgmma` mainloop, each on 64 queries of a tile. The loader
-brings one or two more warpgroups: a producer, which fills the pipelines of Q, K and V, and one that
-applies its fix-ups.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax import Array
 
-from pallas_ops.attention import epilogue, packed, paged
+from pallas_ops.attention import packed, paged, persistent
 from pallas_ops.attention.config import Config
-from pallas_ops.attention.consumer_sm90 import Consumer
 from pallas_ops.attention.epilogue import TmaEpilogue
 from pallas_ops.attention.kv import fixups
 from pallas_ops.attention.kv.contiguous import ContiguousLoader
-from pallas_ops.attention.kv.latent import LatentLoader
-from pallas_ops.attention.kv.paged import PagedLoader
-from pallas_ops.attention.kv.stream import Helper, Loader
-from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.query_tiles import longest_first
-from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
-from pallas_ops.attention.softmax import WarpgroupSoftmax
-from pallas_ops.attention.variant import Variant
+from pallas_ops.attention.scheduler import WorkTile, heads_in_l2
 from pallas_ops.mosaic import sm90
-from pallas_ops.mosaic.launch import launch, persistent_blocks, warpgroup_index
-from pallas_ops.runtime import gpu
-
-_SHARES_PER_SM = 2  # With one, a block's second tile could double the time.
-_FEWEST_PAGED_HEADS = 8  # In a section, since a cache is read fastest in whole tokens.
-_MOST_LATENT, _MOST_RANK = 576, 512
+from pallas_ops.mosaic.launch import persistent_blocks
 
 
 def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> str | None:
     if table is not None and table.shape[1] % fixups.ROTARY_MULTIPLE:
         return f"the Pallas kernel takes a multiple of {fixups.ROTARY_MULTIPLE} rotary channels"
     return packed.refuses_shapes(q, k, v) or sm90.refuses_f32(q)
-
-
-def refuses_paged(q: Array, k: Array, v: Array, table: Array, *rest: Any, **_: Any) -> str | None:
-    return packed.refuses_shapes(q, k, v) or paged.refuses_arrays(q, [k, v], table, rest[-1])
-
-
-def refuses_latent(q: Array, cache: Array, table: Array, *_: Any, rank: int, **__: Any) -> Any:
-    if q.shape[-1] > _MOST_LATENT or rank > _MOST_RANK:
-        return f"the kernel takes rows of up to {_MOST_LATENT}, and a rank of up to {_MOST_RANK}"
-    return paged.refuses_arrays(q, [cache], table)
 
 
 def attend_packed(problem: packed.Problem) -> list[Array]:
@@ -77,7 +45,7 @@ def attend_packed(problem: packed.Problem) -> list[Array]:
 
     table = problem.rope_cache
     table = None if table is None else fixups.padded_table(table, problem.most_keys)
-    out, *lse = _Kernel(config, heads, 1, section * heads // kv_heads).launch(
+    out, *lse = persistent.PersistentKernel(config, heads, 1, section * heads // kv_heads).launch(
         "varlen_attention",
         (tiles, problem.mask, problem.variant, [q, k, v, table]),
         replace(problem, v=v).result_types()[: 1 + problem.return_lse],
@@ -90,111 +58,8 @@ def attend_packed(problem: packed.Problem) -> list[Array]:
 
 
 def attend_paged(problem: paged.Problem) -> list[Array]:
-    """A work tile is one KV head, with its query heads packed."""
-    gqa, sources, dim = problem.gqa, problem.sources, problem.sources.q.shape[1]
-    loader: type[PagedLoader]
-    if len(sources.caches) == 1:
-        name, loader, config = (
-            "mla_attention",
-            LatentLoader,
-            Config.for_latents(dim, problem.value_dim),
-        )
-    else:
-        name, loader = "paged_attention", PagedLoader
-        config = Config.for_pages(dim, problem.value_dim, gqa.rows)
-    split = problem.split(config.tile_m, config.tile_n, _SHARES_PER_SM * gpu.sm_count())
-    (tiles, slots), parts = problem.schedule(split), config.column_parts
-    width = parts * config.width if parts > 1 else problem.value_dim + -problem.value_dim % 8
-    types = problem.result_types(width), split.partial_types(slots, width)
-
-    def store(
-        results: Any, _: Any, consumer: Array, work: WorkTile, softmax: Any, acc: Array
-    ) -> None:
-        tile, row = work.tile, work.tile.row + sm90.row_index()
-
-        def to(results: Any, index: Array) -> None:
-            rows = jnp.where(row < tile.row_stop, index, -1)
-            epilogue.store_rows(results, rows, softmax, acc, part=(consumer, parts))
-
-        def whole() -> None:
-            to(results[0], gqa.flat_index(0, work.head, row))
-
-        def partly() -> None:
-            top = 0 if config.tile_m == sm90.MMA_M else consumer * sm90.MMA_M
-            to(results[1], split.partial_index(work.number, work.head, top + sm90.row_index()))
-
-        lax.cond(tile.splits > 1, partly, whole) if slots else whole()
-
-    def in_parts(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return x.update(shape=(len(x) * parts, width // parts)) if x.ndim == 2 else x
-
-    bytes_each = problem.most_keys * problem.layout.token_bytes
-    section = heads_in_l2(gqa.kv_heads, bytes_each, _FEWEST_PAGED_HEADS)
-    written = _Kernel(config, gqa.kv_heads, gqa.group, section).launch(
-        name,
-        (tiles, problem.mask, problem.variant, sources),
-        jax.tree.map(in_parts, types),
-        loader.scratch(config, sources),
-        loader.helpers(gqa, problem.layout, sources),
-        store,
-    )
-    results, partials = jax.tree.map(lambda x, like: x.reshape(like.shape), written, types)
-    return split.combine(tiles, partials, results)
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    """The static half of a `TileScheduler`."""
-
-    config: Config
-    heads: int
-    group: int
-    section: int
-
-    def launch(
-        self,
-        name: str,
-        inputs: tuple[Array, Mask, Variant, Any],
-        result_types: Any,
-        loader: Loader,
-        helpers: Sequence[Helper],
-        store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None],
-        epilogue_scratch: Any = None,
-    ) -> Any:
-        """Runs the kernel on the tiles, the mask, the variant and the loader's sources.
-
-        `store` is a consumer's epilogue, with the results and its scratch as its first arguments.
-        """
-        config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
-        registers = config.consumer_registers([helper.registers for helper in helpers])
-
-        def kernel(block: Array, inputs: Any, results: Any, shared: Any) -> None:
-            (tiles, mask, variant, sources), (loader, scratch) = inputs, shared
-            role, shape = warpgroup_index(), (self.heads, self.group, self.section)
-            scheduler = TileScheduler(config, mask, tiles, *shape, block, blocks)
-
-            @pl.when(role < config.consumers)
-            def _() -> None:
-                if registers:
-                    plgpu.set_max_registers(registers, action="increase")
-                own_store = partial(store, results, scratch)
-                Consumer(role, scheduler, variant.loaded(), loader, own_store).run()
-
-            for index, helper in enumerate(helpers, config.consumers):
-
-                @pl.when(role == index)
-                def _(helper: Helper = helper) -> None:
-                    if registers:
-                        plgpu.set_max_registers(helper.registers, action="decrease")
-                    helper.run(loader, scheduler, sources)
-
-        return launch(
-            name,
-            kernel,
-            blocks=blocks,
-            inputs=inputs,
-            result_types=result_types,
-            shared=[(loader, epilogue_scratch)],
-            gives_layouts=True,
-            warpgroups=config.consumers + len(helpers),
-        )
+    dims = problem.sources.q.shape[1], problem.value_dim
+    if problem.is_latent:
+        return persistent.attend_paged("mla_attention", problem, Config.for_latents(*dims))
+    config = Config.for_pages(*dims, problem.gqa.rows)
+    return persistent.attend_paged("paged_attention", problem, config)

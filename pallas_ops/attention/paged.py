@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_ops.attention.kv.paged import PagedLayout, Sources
 from pallas_ops.attention.mask import Mask
@@ -40,12 +41,19 @@ class Problem:
     mask: Mask
     variant: Variant
     return_lse: bool
+    out_dtype: DTypeLike
+
+    @property
+    def is_latent(self) -> bool:
+        return len(self.sources.caches) == 1
 
     @property
     def most_keys(self) -> int:
         """The most keys that the queries of one sequence can see between them."""
-        window, capacity = self.mask.left, self.layout.capacity
-        return capacity if window is None else min(capacity, window + self.gqa.queries)
+        left, right, capacity = self.mask.left, self.mask.right, self.layout.capacity
+        if left is None or right is None:
+            return capacity
+        return min(capacity, left + self.gqa.queries + right)
 
     def split(self, tile_m: int, tile_n: int, shares: int) -> SplitKV:
         """The splits for tiles of these sizes, when `shares` equal blocks would fill the GPU."""
@@ -60,7 +68,7 @@ class Problem:
 
     def result_types(self, width: int) -> list[jax.ShapeDtypeStruct]:
         rows = self.gqa.total_rows
-        out = jax.ShapeDtypeStruct((rows, width), self.sources.q.dtype)
+        out = jax.ShapeDtypeStruct((rows, width), self.out_dtype)
         return [out, jax.ShapeDtypeStruct((rows,), jnp.float32)][: 1 + self.return_lse]
 
 
@@ -99,7 +107,7 @@ def paged_attention(
     return_lse: bool,
 ) -> list[Array]:
     variant = Variant(scale, softcap, sinks, k_scale, v_scale).as_input()
-    options = v_cache.shape[-1], Mask(window, 0), variant, return_lse
+    options = v_cache.shape[-1], Mask(window, 0), variant, return_lse, q.dtype
     problem = _problem(q, [k_cache, v_cache], page_table, lengths, cu_seqlens, *options)
     return _run(attend, problem if tree_mask is None else _with_tree(problem, tree_mask), q)
 
@@ -107,7 +115,7 @@ def paged_attention(
 def mla_attention(
     attend: Attend, q: Array, cache: Array, *tables: Any, scale: float, rank: int, return_lse: bool
 ) -> list[Array]:
-    options = rank, Mask(None, 0), Variant(scale), return_lse
+    options = rank, Mask(None, 0), Variant(scale), return_lse, q.dtype
     return _run(attend, _problem(q, [cache[..., None, :]], *tables, *options), q)
 
 

@@ -1,6 +1,6 @@
 """Attention to a paged cache: of keys and values, or of MLA's latents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_ops.attention import arguments, decode_sm80, fwd_sm90, paged
+from pallas_ops.attention import arguments, decode_sm80, fwd_sm80, fwd_sm90, paged, persistent
 from pallas_ops.references import paged as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS, FP8
 from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.runtime.op import Objection, always
 
 
 def _axes(caches: str, cu_seqlens: Any, more: str, return_lse: bool) -> str:
@@ -29,6 +30,13 @@ def _paged_axes(q: Any, k_cache: Any, *others: Any, return_lse: bool, **options:
     return _axes(f"...ps{heads}d!, ...ps{heads}e!", others[3], ", H, , , ...{rows}x", return_lse)
 
 
+def _persistent_kernels(op: Callable[..., Any], refuses: Objection) -> tuple[Kernel, ...]:
+    return (
+        Kernel("pallas", partial(op, fwd_sm90.attend_paged), refuses, architectures=HOPPER_ONLY),
+        Kernel("pallas", partial(op, fwd_sm80.attend_paged), refuses, is_untried=always),
+    )
+
+
 _PAGED = Op(
     references.paged_attention,
     (
@@ -36,15 +44,10 @@ _PAGED = Op(
             "pallas",
             partial(paged.paged_attention, decode_sm80.attend),
             decode_sm80.refuses,
-            architectures=HOPPER_ONLY,
             name="sm80_decode",
+            is_untried=decode_sm80.is_untried,
         ),
-        Kernel(
-            "pallas",
-            partial(paged.paged_attention, fwd_sm90.attend_paged),
-            fwd_sm90.refuses_paged,
-            architectures=HOPPER_ONLY,
-        ),
+        *_persistent_kernels(paged.paged_attention, persistent.refuses_paged),
     ),
     axes=_paged_axes,
 )
@@ -122,14 +125,7 @@ def paged_attention(
 
 _MLA = Op(
     references.mla_attention,
-    (
-        Kernel(
-            "pallas",
-            partial(paged.mla_attention, fwd_sm90.attend_paged),
-            fwd_sm90.refuses_latent,
-            architectures=HOPPER_ONLY,
-        ),
-    ),
+    _persistent_kernels(paged.mla_attention, persistent.refuses_latent),
     axes=lambda *arrays, return_lse, **_: _axes("...psd!", arrays[4], "", return_lse),
 )
 

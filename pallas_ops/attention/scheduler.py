@@ -1,4 +1,4 @@
-"""The persistent tile scheduler of the Hopper kernel.
+"""The tile scheduler of the persistent kernel.
 
 A work tile is one head of one tile of queries. Every warpgroup of a block visits the block's work
 tiles in the same order, and so agrees on the step that each pipeline has reached.

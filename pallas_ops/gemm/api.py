@@ -1,19 +1,21 @@
 """The public functions of the GEMM family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import arguments, dense, grouped_sm90
+from pallas_ops.gemm import arguments, dense, grouped, grouped_sm90, sm80
 from pallas_ops.quant.api import MarlinWeight, NVFP4Array
 from pallas_ops.quant.api.weight import WeightLike, shape_of, signature, splits, unwrapped
 from pallas_ops.references import linear as linear_references
 from pallas_ops.references import moe as moe_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.runtime.op import Objection, always
 
 
 def _linear_axes(
@@ -30,7 +32,17 @@ def _linear_axes(
 
 _LINEAR = Op(
     linear_references.linear,
-    (Kernel("pallas", dense.linear, dense.refuses, dense.loses, architectures=HOPPER_ONLY),),
+    (
+        Kernel(
+            "pallas",
+            dense.linear_sm90,
+            dense.refuses,
+            dense.loses_on_sm90,
+            architectures=HOPPER_ONLY,
+            is_untried=dense.is_untried_on_sm90,
+        ),
+        Kernel("pallas", dense.linear_sm80, dense.refuses, dense.loses_on_sm80, is_untried=always),
+    ),
     _linear_axes,
 )
 
@@ -171,13 +183,20 @@ def _grouped_axes(x: Any, weights: Any, group_sizes: Any, *, quantize_input: boo
     return f"...m{k}, {signature([weights], 'e', n, k)}, ...e -> ...m{n}"
 
 
+def grouped_kernels(run: Callable[..., Array], refuses: Objection) -> tuple[Kernel, ...]:
+    """The kernels of an op whose `run` takes the grouped GEMM's kind of block first."""
+    on_hopper = partial(run, grouped_sm90.SM90)
+    return (
+        Kernel(
+            "pallas", on_hopper, refuses, architectures=HOPPER_ONLY, is_untried=grouped.is_quantized
+        ),
+        Kernel("pallas", partial(run, sm80.SM80), refuses, is_untried=always),
+    )
+
+
 _GROUPED_MATMUL = Op(
     moe_references.grouped_matmul,
-    (
-        Kernel(
-            "pallas", grouped_sm90.grouped_matmul, grouped_sm90.refuses, architectures=HOPPER_ONLY
-        ),
-    ),
+    grouped_kernels(grouped.grouped_matmul, grouped.refuses),
     _grouped_axes,
 )
 

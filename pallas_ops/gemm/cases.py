@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_ops.check.case import BF16, F16, F32, Case, Random, distinct, normal
+from pallas_ops.check.case import BF16, E4M3, F16, F32, Case, Random, distinct, normal
 from pallas_ops.gemm import api
 from pallas_ops.gemm.api import grouped_matmul, linear
-from pallas_ops.quant.api import MarlinWeight, NVFP4Array
+from pallas_ops.quant.api import FP8Weight, MarlinWeight, MXFP4Array, NVFP4Array
 from pallas_ops.quant.cases import nvfp4, random_bits
 from pallas_ops.quant.groups import padded_shape
 
@@ -83,6 +83,22 @@ def nvfp4_product(tokens: int, k: int, n: int, dtype: Any = BF16, **more: Any) -
     } | more
 
 
+def fp8(*shape: int, block: Any = (128, 128)) -> FP8Weight:
+    *stack, n, k = shape
+    by_block = (-(-n // block[0]), -(-k // block[1])) if block else (n, 1)
+    scale = k**-0.5 / 100
+    scales: Any = normal(*stack, *by_block, dtype=F32, mean=scale, std=scale / 4)
+    codes: Any = Random(shape, E4M3, lambda rng, size: rng.uniform(-200, 200, size))
+    return FP8Weight(codes, scales, block=block)
+
+
+def mxfp4(*shape: int) -> MXFP4Array:
+    *rows, k = shape
+    scales: Any = Random((*rows, k // 32), np.uint8, lambda rng, size: rng.integers(118, 122, size))
+    packed: Any = random_bits(*rows, k // 2, dtype=np.uint8)
+    return MXFP4Array(packed, scales)
+
+
 def linear_product(
     tokens: int, k: int, n: int, dtype: Any = BF16, has_norm: bool = False, **more: Any
 ) -> dict[str, Any]:
@@ -118,6 +134,22 @@ CASES = (
         lambda n: linear_product(n, 1088, 136, has_norm=True, residual=normal(n, 136, std=0.5)),
         rounds_weights=True,
     ),
+    Case(
+        linear, "384x200, FP8 blocks", lambda n: linear_product(n, 384, 200, weight=fp8(200, 384))
+    ),
+    Case(
+        linear,
+        "352x128 f16, FP8 channels, bias",
+        lambda n: linear_product(
+            n, 352, 128, F16, weight=fp8(128, 352, block=None), bias=normal(128)
+        ),
+    ),
+    Case(linear, "352x136, MXFP4", lambda n: linear_product(n, 352, 136, weight=mxfp4(136, 352))),
     Case(grouped_matmul, "8 of 256x128 bf16", lambda n: grouped(n, 8, 256, 128)),
     Case(grouped_matmul, "3 of 200x328 f16", lambda n: grouped(40 * n, 3, 200, 328, F16)),
+    Case(
+        grouped_matmul,
+        "3 of 256x200, FP8 blocks",
+        lambda n: grouped(n, 3, 256, 200) | {"weights": fp8(3, 200, 256)},
+    ),
 )

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -25,12 +26,26 @@ _SMEM_BYTES = 224 * 1024
 _MAX_TILE_M = 128  # With two strips, the accumulators then fill half of a thread's registers.
 
 
+class Storage(NamedTuple):
+    """What a weight's format means for a stage.
+
+    Attributes:
+      bits: The most shared memory that an element takes, with its share of scales and padding.
+      least_k: The format dequantises a multiple of this many rows at a time.
+      most_k: A copy cannot fill a stage that has more rows.
+    """
+
+    bits: float
+    least_k: int = STRIP
+    most_k: int = 2048
+
+
 @dataclass(frozen=True)
 class Problem:
     """The product `[m, k] @ [k, n]`, with `bits` of memory for each element of the weight.
 
     Attributes:
-      k_multiple: The format dequantises a multiple of this many rows at a time.
+      least_k, most_k: The bounds on a stage, as in `Storage`.
       matrices: This is 2 for a gate and its up, each with `n` columns.
       eps: If this is given, the tokens pass through an RMSNorm with it.
     """
@@ -39,7 +54,8 @@ class Problem:
     k: int
     n: int
     bits: float
-    k_multiple: int = STRIP
+    least_k: int = STRIP
+    most_k: int = 2048
     matrices: int = 1
     eps: float | None = None
 
@@ -131,12 +147,12 @@ def candidates(problem: Problem) -> Iterator[Config]:
         consumers = 4 if tile_m <= 32 and strips > 1 else 2
         along_n = min(strips // matrices, 2)
         own, along_k = strips // matrices // along_n, consumers // along_n
-        for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.k_multiple):
+        for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_k):
             config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
             steps = config.steps(problem)
             stages = min(_stages_that_fit(problem, config), steps, most)
             is_busy = (split - 1) * steps * config.tile_k < problem.k
-            if stages >= min(least, steps) and is_busy:
+            if stages >= min(least, steps) and is_busy and config.tile_k <= problem.most_k:
                 yield replace(config, stages=stages)
 
 
@@ -165,13 +181,25 @@ def _cycles(problem: Problem, config: Config) -> float:
     return pl.cdiv(blocks, at_once) * block
 
 
-GROUPED_STRIPS = 2
-"""A grouped GEMM's consumer has two strips: both of the result, or a gate and its up."""
-
 STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""
 
-_GROUPED_SMEM_BYTES = 223 * 1024  # An SM has 227 KiB, and each small buffer takes a whole one.
+_SMALL_BUFFERS = 4096  # Bytes, since each takes a whole KiB.
+
+
+class GroupedProblem(NamedTuple):
+    """The `groups` have `rows` between them, and each has `matrices` of `n` columns."""
+
+    rows: int
+    groups: int
+    n: int
+    matrices: int
+    storage: Storage
+
+    @property
+    def likely_rows(self) -> int:
+        """Most groups have no more rows than this."""
+        return min(self.rows, pl.cdiv(3 * self.rows, 2 * self.groups) + 8)
 
 
 @dataclass(frozen=True)
@@ -181,12 +209,15 @@ class GroupedConfig:
     Attributes:
       heights: The kernel has code for these numbers of tokens. A tile takes the least that fits.
       chunks: A stage is this many swizzle atoms deep.
+      slots: A consumer has this many strips: all of the result, or a gate and its up.
     """
 
     heights: tuple[int, ...]
     consumers: int
     chunks: int
     stages: int = 8
+    slots: int = 2
+    blocks_per_sm: int = 1
 
     @property
     def tile_m(self) -> int:
@@ -196,18 +227,64 @@ class GroupedConfig:
     def tile_k(self) -> int:
         return self.chunks * ATOM
 
-    def within_smem(self, groups: int) -> "GroupedConfig":
-        stage = 2 * self.tile_k * (self.tile_m + self.consumers * GROUPED_STRIPS * STRIP)
-        free = _GROUPED_SMEM_BYTES - 8 * groups - 2 * self.consumers * STAGED * STRIP
-        return replace(self, stages=min(self.stages, free // stage))
+    @property
+    def consumer_k(self) -> int:
+        return self.tile_k
+
+    @property
+    def block_strips(self) -> int:
+        return self.consumers
+
+    @property
+    def tile_n(self) -> int:
+        """A slot has this many columns."""
+        return self.consumers * STRIP
+
+    def within_smem(self, problem: GroupedProblem) -> "GroupedConfig":
+        bits = problem.storage.bits + (problem.storage.bits < 16)  # Scales come in whole copies.
+        stage = self.tile_k * (2 * self.tile_m + self.slots * self.tile_n * bits / 8)
+        others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * STAGED * STRIP
+        free = gpu.smem_bytes() // self.blocks_per_sm - others
+        return replace(self, stages=min(self.stages, int(free // stage)))
 
 
-def choose_grouped(rows: int, groups: int) -> GroupedConfig:
+def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     """Small groups wait for their weights, so a tile should hold a whole one, and waste is free.
 
     Large groups wait for the tensor cores, and are cut into even tiles with little to spare.
     """
-    likely = min(rows, pl.cdiv(3 * rows, 2 * groups) + 8)
-    if likely <= 64:
-        return GroupedConfig((PASS * pl.cdiv(likely, PASS),), consumers=1, chunks=2)
-    return GroupedConfig((64, 96, 128, 144), consumers=2, chunks=1)
+    is_small, is_half = problem.likely_rows <= 64, problem.storage.bits == 16
+    if is_small and not is_half:
+        return _for_few_rows(problem)
+    if is_small:
+        return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem)
+    heights, chunks = ((64, 96, 128, 144), 1) if is_half else ((64, 128), 2)
+    return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem)
+
+
+def choose_sm80(problem: GroupedProblem) -> GroupedConfig:
+    """Each warp loads all of a tile's tokens, so more than 64 would not fit its registers."""
+    if problem.likely_rows <= 64:
+        return _for_few_rows(problem)
+    chunks = problem.storage.least_k // ATOM
+    return _first_that_fits(problem, [GroupedConfig((64,), n, chunks) for n in (2, 1)], stages=2)
+
+
+def _for_few_rows(problem: GroupedProblem) -> GroupedConfig:
+    """Two blocks on an SM hide each other's unpacking. Few tiles are made narrow, to fill all."""
+    wide_tiles = min(problem.groups, problem.rows) * pl.cdiv(problem.n, 2 * STRIP)
+    slots = problem.matrices if wide_tiles < 2 * gpu.sm_count() else 2
+    chunks = 1 if problem.storage.bits == 16 else 2
+    config = GroupedConfig(_one_height(problem), 1, chunks, slots=slots)
+    return _first_that_fits(problem, [replace(config, blocks_per_sm=2), config], stages=3)
+
+
+def _first_that_fits(
+    problem: GroupedProblem, configs: list[GroupedConfig], stages: int
+) -> GroupedConfig:
+    fitted = [config.within_smem(problem) for config in configs]
+    return next((config for config in fitted if config.stages >= stages), fitted[-1])
+
+
+def _one_height(problem: GroupedProblem) -> tuple[int]:
+    return (PASS * pl.cdiv(problem.likely_rows, PASS),)

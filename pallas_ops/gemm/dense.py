@@ -1,41 +1,57 @@
-"""`linear` on the dense GEMM: each weight goes to its format, and XLA does what is left over."""
+"""`linear` on a GEMM kernel. A norm that its mainloop cannot apply is a launch of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_ops.gemm.formats import half, marlin, nvfp4
-from pallas_ops.mosaic.sm90 import refuses_f32
+from pallas_ops.gemm import grouped, sm80, sm90
+from pallas_ops.gemm.config import FEW_TOKENS
+from pallas_ops.gemm.epilogue import Fusion, in_parts
+from pallas_ops.gemm.formats.half import TILE, TiledHalf
+from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
 from pallas_ops.norm import kernels as norms
-from pallas_ops.quant.api import MarlinWeight, NVFP4Array
-from pallas_ops.quant.api.weight import QuantizedWeight
-from pallas_ops.references.linear import biased, finished
+from pallas_ops.quant.api import FP8Weight, MXFP4Array
+from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
 from pallas_ops.references.norm import rms_norm
 from pallas_ops.runtime import Padding
+from pallas_ops.runtime.gpu import HOPPER_ONLY
 
-_FORMATS: dict[type, Callable[..., Array]] = {MarlinWeight: marlin.matmul, NVFP4Array: nvfp4.matmul}
-
-
-def refuses(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
-    for weight in weights:
-        if isinstance(weight, QuantizedWeight) and type(weight) not in _FORMATS:
-            return f"the kernel does not read an {type(weight).__name__}"
-    return refuses_f32(x)
+_FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
 
 
-def loses(
-    x: Array, weights: Sequence[Any], norm: Any, residual: Any, bias: Any, **options: Any
+def refuses(x: Array, weights: Sequence[Any], *_: Any, quantize_input: bool, **__: Any) -> Any:
+    return refusal(x, weights, quantize_input)
+
+
+def is_untried_on_sm90(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> bool:
+    return any(isinstance(weight, FP8Weight | MXFP4Array) for weight in weights)
+
+
+def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
+    return "the mma.sync kernel is for quantised weights" if _are_floats(weights) else None
+
+
+def loses_on_sm90(
+    x: Array, weights: Sequence[Any], norm: Any, residual: Any, *_: Any, gated: bool, **__: Any
 ) -> str | None:
-    if any(isinstance(weight, QuantizedWeight) for weight in weights):
+    if not _are_floats(weights):
         return None
-    if not _fits_the_epilogue(weights, bias, options["activation"], options["limit"]):
-        return "the kernel would leave its epilogue to another launch"
-    return half.loses(x, weights[0], residual, gated=options["gated"])
+    if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
+        return "the kernel is for bf16 and f16 on Hopper"
+    columns, rows = weights[0].shape
+    if columns * len(weights) // (1 + gated) % TILE[0] or rows % TILE[1]:
+        return "the kernel would copy a weight of this shape"
+    if FEW_TOKENS < x.size // rows < _MANY_TOKENS and residual is None and not gated:
+        return "XLA is faster on this many tokens"
+    is_small = len(weights) * columns * rows < _FEWEST_ELEMENTS
+    return "XLA is as fast on so small a weight" if is_small else None
 
 
-def linear(
+def linear_sm90(
     x: Array,
     weights: Sequence[Any],
     norm: Array | None,
@@ -49,23 +65,58 @@ def linear(
     limit: float | None,
     quantize_input: bool,
 ) -> Array:
-    is_half = len(weights) == 1 and not isinstance(weights[0], QuantizedWeight)
-    if norm is not None and (norm_offset or not is_half):
-        x, norm = _normed(x, norm, eps=eps, weight_offset=norm_offset), None
+    tokens = x.reshape(-1, x.shape[-1])
+    if norm is not None and (norm_offset or not _are_floats(weights)):
+        tokens, norm = _normed(tokens, norm, eps=eps, weight_offset=norm_offset), None
+    # In f16, x times the norm's weight could overflow.
+    if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
+        tokens, norm = rms_norm(tokens, norm, eps=eps), None
 
-    def matmul(weight: Any, residual: Array | None, gated: bool) -> Array:
-        if isinstance(weight, QuantizedWeight):
-            return _FORMATS[type(weight)](x, weight, residual, gated=gated)
-        return half.matmul(x, weight, norm, residual, gated=gated, eps=eps)
+    if gated and len(weights) == 1 and _are_floats(weights) and len(weights[0]) % (2 * TILE[0]):
+        # The up must begin on a tile, so each matrix is padded by itself.
+        weights, bias = jnp.split(weights[0], 2), bias and jnp.split(bias[0], 2)
 
-    if _fits_the_epilogue(weights, bias, activation, limit):
-        return matmul(weights[0], residual, gated)
-    products = [matmul(weight, None, False).astype(jnp.float32) for weight in weights]
-    return finished(biased(products, bias), gated, residual, x.dtype, activation, limit)
+    def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
+        kind = format_of(parts[0], TiledHalf)
+        formats: list[Any] = [kind.of(part, x.dtype) for part in parts]
+        formats = formats if norm is None else [own.with_norm(norm) for own in formats]
+        weights, ordered = Weights(formats, 1 + fusion.gated), kind.reordered(tokens, parts[0])
+        y = sm90.gemm(ordered, weights, fusion, None if norm is None else eps)
+        return y[:, : shape_of(parts[0])[0] * len(parts) // weights.matrices]
+
+    fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
+    run = multiply if fit_one_launch(weights, gated) else partial(in_parts, multiply)
+    return run(weights, fusion).reshape(*x.shape[:-1], -1)
 
 
-def _fits_the_epilogue(weights: Sequence[Any], bias: Any, activation: str, limit: Any) -> bool:
-    return len(weights) == 1 and bias is None and activation == "silu" and limit is None
+def linear_sm80(
+    x: Array,
+    weights: Sequence[Any],
+    norm: Array | None,
+    residual: Array | None,
+    bias: Any,
+    *,
+    eps: float,
+    norm_offset: float,
+    quantize_input: bool,
+    **epilogue: Any,
+) -> Array:
+    """The product is a grouped one, with one group."""
+    tokens = x.reshape(-1, x.shape[-1])
+    if norm is not None:
+        tokens = _normed(tokens, norm, eps=eps, weight_offset=norm_offset)
+    stacks, bias = jax.tree.map(lambda x: x[None], (weights, bias))
+    fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
+    name = format_of(weights[0]).kernel_name
+    return grouped.gemm(sm80.SM80, name, tokens, stacks, sizes, fusion).reshape(*x.shape[:-1], -1)
+
+
+def _are_floats(weights: Sequence[Any]) -> bool:
+    return not any(isinstance(weight, QuantizedWeight) for weight in weights)
+
+
+def _as_matrix(x: Array | None) -> Array | None:
+    return None if x is None else x.reshape(-1, x.shape[-1])
 
 
 def _normed(x: Array, weight: Array, **options: float) -> Array:

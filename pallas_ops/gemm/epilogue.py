@@ -1,9 +1,11 @@
-"""The dense GEMM's epilogue: the split-K sum, the scale, the gate, the residual and the store."""
+"""The GEMM's epilogue: the split-K sum, the scale, the bias, the activation and the residual."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -11,16 +13,94 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_ops.gemm.config import STRIP, Config
-from pallas_ops.gemm.formats.base import Weight
+from pallas_ops.gemm.formats.base import STATIC, Format
 from pallas_ops.gemm.scheduler import DenseTile
-from pallas_ops.mosaic import registers, sm90, tma
-from pallas_ops.mosaic.activations import silu
+from pallas_ops.gemm.weights import Weights
+from pallas_ops.mosaic import activations, indexed, registers, sm90, tma
 from pallas_ops.mosaic.refs import Barrier, Ref
+from pallas_ops.references.activation import gated_unit
+from pallas_ops.references.linear import finished
 from pallas_ops.runtime import gpu
 
 
+class Terms(NamedTuple):
+    """What a strip's sums are multiplied by, and what is then added. Either may go by column."""
+
+    scale: Array | float
+    bias: Array | None
+
+    def apply(self, sums: Array) -> Array:
+        def spread(term: Any) -> Any:
+            return sm90.spread(term, sums) if jnp.ndim(term) == 1 else term
+
+        scaled = sums * spread(self.scale)
+        return scaled if self.bias is None else scaled + spread(self.bias)
+
+    def zero_unless(self, condition: Array) -> Self:
+        is_kept = lax.broadcast(condition, jnp.shape(self.scale))
+        return self._replace(scale=jnp.where(is_kept, self.scale, 0.0))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fusion:
+    """The arithmetic of every GEMM's epilogue. It is among a kernel's inputs.
+
+    Attributes:
+      biases: One for each of the weights.
+      residual: A matrix like the result.
+    """
+
+    biases: Sequence[Array] | None = None
+    residual: Array | None = None
+    gated: bool = field(default=False, metadata=STATIC)
+    activation: str = field(default="silu", metadata=STATIC)
+    limit: float | None = field(default=None, metadata=STATIC)
+
+    def terms(self, weights: Weights, matrix: int, column: Array) -> Terms:
+        """Reads the terms for the strip of a matrix that starts at `column`."""
+        own, stored = weights.locate(matrix, column)
+
+        def read(table: Ref, first: Array) -> Array:
+            if table.shape[0] == 1:
+                return table[0].astype(jnp.float32)
+            columns = jnp.minimum(first + own.column_of(sm90.row_index()), table.shape[0] - 1)
+            return indexed.load_values(table, columns).astype(jnp.float32)
+
+        scale = own.scale(lambda table: read(table, stored))
+        if self.biases is None:
+            return Terms(scale, None)
+        bias = self.biases[matrix % len(self.biases)]
+        return Terms(scale, read(bias.at[weights.group] if weights.group else bias, stored))
+
+    def activate(self, products: Iterator[Array]) -> Array:
+        """Returns a strip of the result, from the next product or from a gate and its up."""
+        if self.gated:
+            gate, up = next(products), next(products)
+            return gated_unit(gate, up, self.activation, self.limit, gates=activations.GATES)
+        product = next(products)
+        return jnp.square(jnp.maximum(product, 0)) if self.activation == "relu2" else product
+
+    def with_residual(self, strip: Array, token: Array, column: Array) -> Array:
+        """Adds the residual straight from global memory, for a kernel that does not stage it."""
+        if self.residual is None:
+            return strip
+        places = token + sm90.column_index(strip), column + sm90.spread(sm90.row_index(), strip)
+        return strip + indexed.load_elements(self.residual, places).astype(jnp.float32)
+
+
+def in_parts(
+    multiply: Callable[[Sequence[Any], Fusion], Array], weights: Sequence[Any], fusion: Fusion
+) -> Array:
+    """Gives each weight a launch of its own, and leaves the gate and the residual to XLA."""
+    fusions = [Fusion([bias]) for bias in fusion.biases or ()] or [Fusion()] * len(weights)
+    products = [multiply([weight], own) for weight, own in zip(weights, fusions, strict=True)]
+    options = products[0].dtype, fusion.activation, fusion.limit
+    return finished(products, fusion.gated, fusion.residual, *options)
+
+
 class Epilogue(NamedTuple):
-    """The epilogue's shared memory.
+    """The shared memory of the dense GEMM's epilogue.
 
     Attributes:
       partials: Every warpgroup that shares a strip, but the first, leaves its accumulator here.
@@ -57,8 +137,9 @@ class Epilogue(NamedTuple):
         tile: DenseTile,
         consumer: Array,
         accumulators: Sequence[Array],
-        scale: Array | float,
-        weight: Weight,
+        terms: Sequence[Terms],
+        fusion: Fusion,
+        weight: Format,
         y_ref: Ref,
     ) -> None:
         """The first of the warpgroups that share a strip adds the others' sums in a fixed order."""
@@ -71,16 +152,16 @@ class Epilogue(NamedTuple):
             for place, accumulator in zip(strips, accumulators, strict=True):
                 self._send(config, accumulator, self.partials.at[rank - 1, *place])
 
-        def total(place: tuple[int, Array], value: Array) -> Array:
+        def total(place: tuple[int, Array], value: Array, terms: Terms) -> Array:
             for other in range(config.partials - 1):
                 ref = self.partials.at[other, *place]
                 value += plgpu.load(ref, layout=sm90.MATRIX, optimized=False)
-            return value * scale
+            return terms.apply(value)
 
         def store() -> None:
-            totals = map(total, strips, accumulators)
+            totals = map(total, strips, accumulators, terms)
             for _, strip in strips[:: config.matrices]:
-                y = next(totals) if config.matrices == 1 else silu(next(totals)) * next(totals)
+                y = fusion.activate(totals)
                 registers.store_transposed(self.y.at[strip], y, weight.column_of, adds)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(self.y.at[strip], _window(tile, y_ref, strip))

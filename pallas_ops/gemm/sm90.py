@@ -8,10 +8,9 @@ The weight is the left operand of `wgmma`, the one that may be in registers, so 
 holds the transposed product. Tokens are then the instruction's short side, and 8 of them fill it.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -20,15 +19,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_ops.gemm import config as configs
 from pallas_ops.gemm import norm
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
-from pallas_ops.gemm.epilogue import Epilogue
-from pallas_ops.gemm.formats.base import Weight
+from pallas_ops.gemm.epilogue import Epilogue, Fusion
+from pallas_ops.gemm.formats.base import Strip, padded
 from pallas_ops.gemm.scheduler import DenseTile
-from pallas_ops.mosaic import registers, tma
+from pallas_ops.gemm.weights import Weights
+from pallas_ops.mosaic import sm90, tma
 from pallas_ops.mosaic.launch import launch, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import AccumulatorRef, Ref
@@ -37,57 +36,64 @@ from pallas_ops.runtime import compat, gpu
 _ALIGNMENT = 8  # TMA takes rows in multiples of 16 bytes.
 
 
-def gemm(
-    name: str,
-    x: Array,
-    weight: Weight,
-    problem: Problem,
-    residual: Array | None,
-    divisor: Array | None = None,
-) -> Array:
-    """Returns `x @ weight / divisor + residual`. The matrix `x` counts as zero past its end.
+def gemm(x: Array, weights: Weights, fusion: Fusion, eps: float | None) -> Array:
+    """Returns `fusion(x @ weights)`, with some columns to spare. `x` counts as zero past its end.
 
-    With two `problem.matrices` side by side, `silu_and_mul` comes before the residual.
+    With `eps`, the weights hold that of an RMSNorm too, through which `x` passes first.
     """
-    x, residual = jax.tree.map(partial(_aligned, len(x)), (x, residual))
-    divisor = None if divisor is None else divisor.reshape(1)
+    problem = Problem(len(x), x.shape[1], weights.columns, *weights.storage, weights.matrices, eps)
+    x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
     config = configs.choose(problem)
 
     def kernel(index: Array, inputs: Any, y_ref: Ref, shared: _Shared) -> None:
-        x_ref, weight_refs, residual_ref, divisor_ref = inputs
+        x_ref, weights, fusion = inputs
         tile, warpgroup = DenseTile.of_block(index, problem, config), warpgroup_index()
-        block = _Block(problem, config, weight, tile, shared)
+        block = _Block(problem, config, weights, tile, shared)
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=False)
-            produce = partial(block.produce, x_ref, weight_refs, residual_ref)
+            produce = partial(block.produce, x_ref, fusion.residual)
             plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce))
 
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=True)
-            scale = weight.scale if divisor_ref is None else weight.scale / divisor_ref[0]
+            terms = [
+                fusion.terms(weights, matrix, (tile.first_strip + strip) * STRIP)
+                for matrix, strip in tile.strips(warpgroup)
+            ]
             accumulators, squares = block.mainloop(warpgroup)
-            if problem.eps is not None:
-                scale *= norm.inverse_rms(squares, problem.k, problem.eps, shared.inverse_rms)
-            shared.epilogue.run(tile, warpgroup, accumulators, scale, weight, y_ref)
+            if eps is not None:
+                inverse_rms = norm.inverse_rms(squares, problem.k, eps, shared.inverse_rms)
+                terms = [own._replace(scale=own.scale * inverse_rms) for own in terms]
+            shared.epilogue.run(tile, warpgroup, accumulators, terms, fusion, weights.format, y_ref)
 
     return launch(
-        name,
+        weights.format.kernel_name,
         kernel,
         blocks=math.prod(config.tiles(problem)),
-        inputs=(x, weight.arrays, residual, divisor),
+        inputs=(x, weights, replace(fusion, residual=residual)),
         result_types=jax.ShapeDtypeStruct((len(x), problem.n + -problem.n % _ALIGNMENT), x.dtype),
-        shared=[_Shared.scratch(config, weight, x.dtype, residual is not None)],
+        shared=[_Shared.scratch(config, weights, residual is not None)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
         cluster=config.split_k,
-    )[:, : problem.n]
+    )
 
 
-def _aligned(tokens: int, x: Array) -> Array:
-    return jnp.pad(x.reshape(tokens, -1), [(0, 0), (0, -x.shape[-1] % _ALIGNMENT)])
+def multiply_strip(
+    accumulator: AccumulatorRef,
+    operands: Iterable[Array | Ref],
+    x: Sequence[Ref],
+    scratch: Ref | None,
+    consumer: Array,
+) -> None:
+    """Adds up a strip's chunks times those of `x`. Each is unpacked during the last's product."""
+    for operand, tokens in zip(operands, x, strict=True):
+        left = sm90.left_operand(operand, scratch, consumer)
+        plgpu.wgmma(accumulator, left, tokens.transpose((1, 0)))
+        plgpu.wgmma_wait(1)
 
 
 class _Shared(NamedTuple):
@@ -96,28 +102,19 @@ class _Shared(NamedTuple):
     pipeline: Pipeline
     epilogue: Epilogue
     inverse_rms: Ref
-    operand: Ref
+    operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: Config, weight: Weight, dtype: DTypeLike, adds: bool) -> Self:
-        chunks, stages, matrices = config.tile_k // STRIP, config.stages, config.matrices
-        windows = jax.eval_shape(lambda: weight.windows(config, jnp.int32(0), jnp.int32(0)))
+    def scratch(cls, config: Config, weights: Weights, adds: bool) -> Self:
+        chunks, stages, dtype = config.tile_k // STRIP, config.stages, weights.format.dtype
         x = tma.swizzled_smem((stages, chunks, config.tile_m, STRIP), dtype)
-        parts = [
-            plgpu.SMEM(
-                (stages, matrices, *(axis.size for axis in window)),
-                array.dtype,
-                transforms=() if i or weight.fragments else tma.swizzled(STRIP, dtype),
-            )
-            for i, (array, window) in enumerate(zip(weight.arrays, windows, strict=True))
-        ]
-        smem, copies = (tma.with_tma_view(x), parts), chunks + matrices * len(parts)
-        operand = plgpu.SMEM((config.consumers, STRIP, STRIP), dtype)
+        parts = weights.scratch(config, stages, config.matrices)
+        smem, copies = (tma.with_tma_view(x), parts), chunks + config.matrices * len(parts)
         return cls(
             Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers),
             Epilogue.scratch(config, dtype, adds),
             plgpu.SMEM((config.tile_m,), jnp.float32),
-            operand if gpu.is_simulated.value else None,
+            sm90.operand_scratch(config.consumers, dtype),
         )
 
 
@@ -127,7 +124,7 @@ class _Block:
 
     problem: Problem
     config: Config
-    weight: Weight
+    weights: Weights
     tile: DenseTile
     shared: _Shared
 
@@ -137,7 +134,7 @@ class _Block:
                 232 if is_consumer else 40, action="increase" if is_consumer else "decrease"
             )
 
-    def produce(self, x_ref: Ref, weight_refs: Sequence[Ref], residual_ref: Ref | None) -> None:
+    def produce(self, x_ref: Ref, residual_ref: Ref | None) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.
 
         Filling is slow, so a lone tile's spare tokens keep what was there. No result has them.
@@ -152,11 +149,11 @@ class _Block:
         def _(step: Array) -> None:
             (stage, full), start = pipeline.producer_acquire(step), tile.first_k(step)
             for matrix in range(config.matrices):
-                column = matrix * self.problem.n + tile.first_strip * STRIP
-                windows = self.weight.windows(config, start, column)
-                for ref, window, stages in zip(weight_refs, windows, weight_stages, strict=True):
-                    plgpu.copy_gmem_to_smem(ref.at[*window], stages.at[stage, matrix], full)
-                    if is_read_once and ref is weight_refs[0] and not gpu.is_simulated.value:
+                copies = self.weights.copies(config, matrix, start, tile.first_strip * STRIP)
+                for i, (ref, window) in enumerate(copies):
+                    target = weight_stages[i][0].at[stage, matrix]
+                    plgpu.copy_gmem_to_smem(ref.at[*window], target, full)
+                    if is_read_once and i == 0 and not gpu.is_simulated.value:
                         compat.evict_last_copy_first()
             for i in range(config.tile_k // STRIP):
                 chunk = x_ref.at[pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)]
@@ -175,15 +172,15 @@ class _Block:
         def consume(accumulators: Sequence[AccumulatorRef], step: Array, squares: Any) -> Any:
             stage, start = pipeline.consumer_wait(step), tile.first_k(step)
             if squares is not None:
-                norm_weight = weight_stages[1].at[stage, 0, 0]
+                norm_weight = weight_stages[1][-1].at[stage, 0, 0]
                 squares = norm.apply_weight(x_stages.at[stage], norm_weight, squares)
-            for (matrix, strip), accumulator in zip(strips, accumulators, strict=True):
-                arrays = [stages.at[stage, matrix] for stages in weight_stages]
-                operands = self._operands(consumer, arrays, start, depth * config.consumer_k, strip)
-                for chunk, operand in enumerate(operands):
-                    x = x_stages.at[stage, depth * (config.consumer_k // STRIP) + chunk]
-                    plgpu.wgmma(accumulator, operand, x.transpose((1, 0)))
-                    plgpu.wgmma_wait(1)  # The next chunk is unpacked while this one is multiplied.
+            chunks, row = config.consumer_k // STRIP, depth * config.consumer_k
+            x = [x_stages.at[stage, depth * chunks + i] for i in range(chunks)]
+            for (matrix, index), accumulator in zip(strips, accumulators, strict=True):
+                windows = [views[-1].at[stage, matrix] for views in weight_stages]
+                strip = Strip(windows, start, tile.first_strip * STRIP, row, index)
+                operands = self.weights.operands(config, matrix, strip)
+                multiply_strip(accumulator, operands, x, self.shared.operands, consumer)
             plgpu.wgmma_wait(0)
             pipeline.consumer_release(step)
             return squares
@@ -194,18 +191,3 @@ class _Block:
             return [accumulator[...] for accumulator in accumulators], squares
 
         return pl.run_scoped(run, *[plgpu.ACC((STRIP, config.tile_m))] * len(strips))
-
-    def _operands(
-        self, consumer: Array, arrays: Sequence[Ref], start: Array, row: Array, strip: Array
-    ) -> Iterator[Array | Ref]:
-        if self.weight.fragments is None:
-            for first in range(0, self.config.consumer_k, STRIP):
-                yield arrays[0].at[pl.ds(strip * STRIP, STRIP), pl.ds(row + first, STRIP)]
-            return
-        fragments = self.weight.fragments(self.config, arrays, start, row, strip)
-        for chunk in itertools.batched(fragments, STRIP // 16):
-            operand = registers.as_operand(chunk, self.shared.epilogue.y.dtype)
-            if gpu.is_simulated.value:  # The interpreter of JAX 0.11 needs it in memory.
-                self.shared.operand[consumer] = operand
-                operand = self.shared.operand.at[consumer]
-            yield operand

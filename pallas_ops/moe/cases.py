@@ -3,6 +3,7 @@
 from typing import Any
 
 from pallas_ops.check.case import BF16, F16, F32, Case, integers, most_of, normal
+from pallas_ops.gemm.cases import mxfp4
 from pallas_ops.moe.api import (
     fused_moe,
     grouped_topk,
@@ -48,6 +49,15 @@ def routed(
     } | more
 
 
+def gpt_oss(rows: int, experts: int, k: int, width: int) -> dict[str, Any]:
+    return routed(rows, experts, k, width, width, activation="gpt_oss") | {
+        "gate_up": mxfp4(experts, 2 * width, width),
+        "down": mxfp4(experts, width, width),
+        "gate_up_bias": normal(experts, 2 * width),
+        "down_bias": normal(experts, width, std=0.1),
+    }
+
+
 _LONGCAT: dict[str, Any] = {
     "bias": 0.01,
     "renormalize": False,
@@ -74,4 +84,5 @@ CASES = (
         lambda n: routed(n, 4, 3, 200, 72, F16, expert_offset=2),
         rounds_weights=True,
     ),
+    Case(fused_moe, "2 of 4, MXFP4, biases", lambda n: gpt_oss(n, 4, 2, 160), rounds_weights=True),
 )

@@ -1,8 +1,7 @@
 """A whole layer of experts: a sort, two grouped matmuls and a weighted sum.
 
 The first matmul gathers its tokens as it reads them, and gates its results as it writes them. The
-second writes a token's results side by side, where they are added in the order of its slots. XLA
-applies biases, and any gate but a plain SiLU, between the launches.
+second writes a token's results side by side, where they are added in the order of its slots.
 """
 
 import math
@@ -11,17 +10,15 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.gemm.grouped_sm90 import grouped_gemm, refuses_quantized
+from pallas_ops.gemm import grouped
+from pallas_ops.gemm.epilogue import Fusion
 from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
-from pallas_ops.mosaic import sm90
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
-from pallas_ops.references.linear import biased, finished
 from pallas_ops.runtime import Padding
 
 
@@ -30,15 +27,17 @@ def refuses(
 ) -> str | None:
     if ids.size >= 2**30:
         return "the kernel takes fewer than 2**30 ids"
-    return refuses_quantized(*gate_up, down) or sm90.refuses_f32(x) or too_many(down.shape[0])
+    refusal = grouped.refuses_experts(x, [*gate_up, down], options["quantize_input"])
+    return refusal or too_many(down.shape[0])
 
 
 def fused_moe(
+    block: type[grouped.Block],
     x: Array,
     weights: Array,
     ids: Array,
-    gate_up: Sequence[Array],
-    down: Array,
+    gate_up: Sequence[Any],
+    down: Any,
     experts: Array,
     gate_up_bias: Any,
     down_bias: Array | None,
@@ -52,28 +51,19 @@ def fused_moe(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), experts
     )
 
-    def of_sorted_rows(by_slot: Array) -> Array:
-        return by_slot.ravel().take(targets[0], mode="clip")
-
-    def of_experts(stack: Array, which: Array) -> Array:
-        return stack.take(which - experts[0], axis=0, mode="clip")
-
-    project = partial(grouped_gemm, "moe_gate_up", tokens, sizes=sizes, sources=sources[0])
-    if (len(gate_up), gate_up_bias, activation, limit) == (1, None, "silu", None):
-        hidden = project(gate_up[0], is_gated=True)
+    gemm = partial(grouped.gemm, block, sizes=sizes)
+    fusion = Fusion(gate_up_bias, None, activation != "relu2", activation, limit)
+    hidden = gemm("moe_gate_up", tokens, gate_up, fusion=fusion, sources=sources[0])
+    project_down = partial(gemm, "moe_down", stacks=[down], targets=targets[0])
+    if x.dtype != jnp.float16:
+        y = project_down(hidden, fusion=Fusion(None if down_bias is None else [down_bias]))
     else:
-        bias = jax.tree.map(partial(of_experts, which=of_sorted_rows(ids)), gate_up_bias)
-        products = biased([project(part).astype(jnp.float32) for part in gate_up], bias)
-        hidden = finished(products, activation != "relu2", None, x.dtype, activation, limit)
-
-    early: Array | float = 1.0
-    if x.dtype == jnp.float16:
         early = _early_part(weights)
-        hidden, weights = (hidden * of_sorted_rows(early)[:, None]).astype(x.dtype), weights / early
-    y = grouped_gemm("moe_down", hidden, down, sizes, targets=targets[0])
-    if down_bias is not None:
-        bias = of_experts(down_bias, ids.ravel()) * jnp.reshape(early, (-1, 1))
-        y = (y.astype(jnp.float32) + bias).astype(x.dtype)
+        hidden = (hidden * early.ravel().take(targets[0], mode="clip")[:, None]).astype(x.dtype)
+        y, weights = project_down(hidden, fusion=Fusion()), weights / early
+        if down_bias is not None:
+            bias = down_bias.take(ids.ravel() - experts[0], axis=0, mode="clip")
+            y = (y.astype(jnp.float32) + bias * early.reshape(-1, 1)).astype(x.dtype)
     return _combine(Rows.like(x), y, weights, ids, experts)
 
 

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.gemm import grouped_sm90
+from pallas_ops.gemm import grouped
 from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import launch
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.threads import LANES, WARPS, across_warp, dealt, total, warp_sums
 from pallas_ops.references.moe import EPSILON, LARGEST
 
-MOST_EXPERTS, _MOST_GROUPS = grouped_sm90.MAX_GROUPS, 64
+MOST_EXPERTS, _MOST_GROUPS = grouped.MAX_GROUPS, 64
 _OUT = -(2**31)  # Below the key of any float.
 
 

@@ -52,6 +52,13 @@ def gelu_tanh(x: Array) -> Array:
     return _over_one_plus_exp2(x, x * (x * x * (0.044715 * slope) + slope))
 
 
+GATES: dict[str, Callable[[Array], Array]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "gpt_oss": lambda x: _over_one_plus_exp2(x, x * (-1.702 * _LOG2_E)),
+}
+
 BY_NAME: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "gelu": gelu,

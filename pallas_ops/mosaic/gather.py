@@ -161,18 +161,27 @@ def widen(target: Ref, stored: DTypeLike) -> None:
             for words in load(target, _own_offset())
         ]
         store(target, _own_offset(), pieces)
-    plgpu.commit_smem()
+    plgpu.commit_smem() if gpu.compute_capability() >= gpu.HOPPER else threads.synchronize()
 
 
 def finish_gathers(pending: int) -> None:
     """Commits the gathers since the last call as a group, and waits for all but `pending`."""
     if gpu.is_simulated.value:
         return plgpu.commit_smem()
-    ptx = f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;"
+    ptx = f"cp.async.commit_group; cp.async.wait_group {pending};"
+    ptx += " fence.proxy.async.shared::cta;" * (gpu.compute_capability() >= gpu.HOPPER)
     plgpu.inline_mgpu()(lambda _: run_ptx(ptx, ""))()
 
 
-def scatter(ref: Ref, rows: Sequence[Register], column: Array, result: Array, stage: Ref) -> None:
+def scatter(
+    ref: Ref,
+    rows: Sequence[Register],
+    column: Array,
+    result: Array,
+    stage: Ref,
+    *,
+    has_stmatrix: bool,
+) -> None:
     """Stores `ref[rows[i], column:] = result[:, i]`, up to the last column, by way of `stage`."""
     result = result.astype(ref.dtype)
     if gpu.is_simulated.value:
@@ -191,8 +200,7 @@ def scatter(ref: Ref, rows: Sequence[Register], column: Array, result: Array, st
             passes = list(enumerate(range(first, min(first + at_once, len(rows)))))
             mgpu.warpgroup_barrier()
             for slot, i in passes:
-                place = f"[$0 + {slot * _PASS_BYTES}]"
-                ptx = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {place}, {{$1, $2, $3, $4}};"
+                ptx = _store_matrices(slot * _PASS_BYTES, has_stmatrix)
                 run_ptx(ptx, "r,r,r,r,r", to_write, *(llvm.bitcast(i32, x) for x in matrices[i]))
             mgpu.warpgroup_barrier()
             for slot, i in passes:
@@ -211,6 +219,25 @@ def scatter(ref: Ref, rows: Sequence[Register], column: Array, result: Array, st
     )
     rows = [jnp.where(own < ref.shape[1], row, -1) for row in rows]
     store(ref, stage, result, rows, own, to_write, _own_offset())
+
+
+def _store_matrices(offset: int, has_stmatrix: bool) -> str:
+    """Stores `$1` to `$4` transposed. Row `i` of the `m`th goes to lane `8m + i`'s `$0`."""
+    if has_stmatrix:
+        return (
+            f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {offset}], {{$1, $2, $3, $4}};"
+        )
+    lines = [
+        "{ .reg .b32 row, pair, place, x; mov.u32 row, %laneid;",
+        "and.b32 pair, row, 3; shr.u32 row, row, 2;",
+    ]
+    for matrix in range(4):
+        lines += [
+            f"movmatrix.sync.aligned.m8n8.trans.b16 x, ${matrix + 1};",
+            "shfl.sync.idx.b32 place, $0, row, 31, -1; add.u32 row, row, 8;",
+            f"mad.lo.u32 place, pair, 4, place; st.shared.b32 [place + {offset}], x;",
+        ]
+    return " ".join([*lines, "}"])
 
 
 def _scatter_arrays(ref: Ref, rows: Array, column: Array, result: Array) -> None:

@@ -3,7 +3,7 @@
 Pallas has neither a gather nor a masked store, hence the pointers. A negative index is no row.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def load_rows(ref: Ref, rows: Array) -> Array:
             [llvm.load(pair, pointer, alignment=size) for pointer in _pointers(memref, row)]
             for row in _indices(rows)
         ]
-        return compat.wgmma_array(np.array(pairs, object).T, shape)
+        return compat.float_array(np.array(pairs, object).T, shape)
 
     return gather(ref, rows)
 
@@ -59,6 +59,35 @@ def load_values(ref: Ref, rows: Array) -> Array:
         return compat.laid_out_like(rows, np.array(values, object), mgpu.utils.is_signed(ref.dtype))
 
     return gather(ref, rows)
+
+
+def load_elements(ref: Ref, places: Sequence[Array]) -> Array:
+    """`ref[places]`, for a matrix of indices on each of two axes. One past an end is clamped."""
+    rows, columns = (jnp.minimum(x, size - 1) for x, size in zip(places, ref.shape, strict=True))
+    if gpu.is_simulated.value:
+        require_inside(ref, [rows, columns])
+        return ref[...][rows, columns]
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), MATRIX, MATRIX),
+        return_type=plgpu.ShapeDtypeStruct(rows.shape, ref.dtype, MATRIX),
+    )
+    def gather(_: Any, memref: Any, rows: Any, columns: Any) -> Any:
+        element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
+
+        def load(pairs: Any, i: int) -> Any:
+            row, column = (arith.extui(i64, vector.extract(pair, [], [i])) for pair in pairs)
+            offset = arith.addi(arith.muli(row, mgpu.c(ref.shape[1], i64)), column)
+            pointer = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
+            return llvm.load(element, pointer)
+
+        values = [
+            vector.from_elements(ir.VectorType.get((2,), element), [load(pairs, i) for i in (0, 1)])
+            for pairs in zip(rows.registers.flat, columns.registers.flat, strict=True)
+        ]
+        return compat.laid_out_like(rows, np.array(values, object), None)
+
+    return gather(ref, rows, columns)
 
 
 def store_rows(ref: Ref, rows: Array, value: Array) -> None:

@@ -86,9 +86,9 @@ def warpgroup_index() -> Array:
     return lax.axis_index("warpgroup")
 
 
-def persistent_blocks(tiles: int) -> int:
+def persistent_blocks(tiles: int, per_sm: int = 1) -> int:
     """The grid of a persistent kernel. Interpreted, it is small, so that a block takes several."""
-    return min(tiles, 2 if gpu.is_simulated.value else gpu.sm_count())
+    return min(tiles, 2 if gpu.is_simulated.value else per_sm * gpu.sm_count())
 
 
 def share_blocks(block: Array, jobs: Sequence[tuple[int, Callable[[Array], None]]]) -> None:

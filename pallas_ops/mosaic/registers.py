@@ -74,6 +74,8 @@ def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike)
         return _pair(x * y if c is None else x * y + _values(c, dtype), dtype)
 
     pair = f"{ptx_type(dtype)}x2"
+    if c is None and dtype == jnp.bfloat16 and gpu.compute_capability() < gpu.HOPPER:
+        c = constant(-0.0, dtype)  # Older cards have no plain product in bf16.
     if c is None:
         return instruction(f"mul.rn.{pair} $0, $1, $2;", simulate, a, b)
     return instruction(f"fma.rn.{pair} $0, $1, $2, $3;", simulate, a, b, c)
@@ -87,6 +89,18 @@ def pair_of(*values: Register, dtype: DTypeLike) -> Register:
 
     bits = (lax.bitcast_convert_type(value, jnp.int32) for value in values)
     return instruction(f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;", simulate, *bits)
+
+
+def scaled(pair: Register, scale: Register, dtype: DTypeLike) -> Register:
+    """A pair of f16 times an f32, rounded once to f32 and then to a pair of bf16 or f16."""
+
+    def simulate(pair: Register, bits: Register) -> Register:
+        return _pair(_values(pair, jnp.float16) * _values(bits, jnp.float32)[:, None], dtype)
+
+    products = " ".join(f"cvt.f32.f16 f{i}, h{i}; mul.rn.f32 f{i}, f{i}, $2;" for i in (0, 1))
+    narrow = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, f1, f0;"
+    ptx = f"{{ .reg .b16 h<2>; .reg .f32 f<2>; mov.b32 {{h0, h1}}, $1; {products} {narrow} }}"
+    return instruction(ptx, simulate, pair, lax.bitcast_convert_type(scale, jnp.int32))
 
 
 def twice(pair: Register, half: int) -> Register:
@@ -119,9 +133,25 @@ def convert(pair: Register, source: DTypeLike, target: DTypeLike) -> Register:
         narrow = f"cvt.rn.{ptx_type(target)}x2.f32 $0, f1, f0;"
         return instruction(f"{{ {split} .reg .f32 f<2>; {widen} {narrow} }}", simulate, pair)
     if jnp.dtype(target) == jnp.float16:
+        if gpu.compute_capability() < gpu.ADA:
+            return _decoded_fp8(pair, source)
         widen = f"cvt.rn.f16x2.{ptx_type(source)}x2 $0, h0;"
         return instruction(f"{{ {split} {widen} }}", simulate, pair)
     return convert(convert(pair, source, jnp.float16), jnp.float16, target)
+
+
+def _decoded_fp8(two_bytes: Register, stored: DTypeLike) -> Register:
+    """Widens FP8 to f16 without the instruction for it, which Ampere lacks.
+
+    E5M2 is an f16's high byte. E4M3 lies one bit lower, where it is its value over 256. There
+    its NaN needs the exponent's first bit too, into which only that code carries when 1 is added.
+    """
+    high = two_bytes << 8 & 0xFF00 | two_bytes << 16 & -0x1000000
+    if jnp.dtype(stored) == jnp.float8_e5m2:
+        return high
+    magnitudes = high >> 1 & 0x3F803F80
+    bits = high & ~0x7FFF7FFF | magnitudes | magnitudes + 0x00800080 & 0x40004000
+    return multiply_add(bits, constant(256, jnp.float16), None, jnp.float16)
 
 
 def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Array:
@@ -141,7 +171,7 @@ def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Arr
     def assemble(_: Any, fragments: Any) -> Any:
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         pairs = [[llvm.bitcast(pair, value_of(r)) for r in fragment] for fragment in fragments]
-        return compat.wgmma_array(np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2), shape)
+        return compat.float_array(np.array(pairs, object).reshape(-1, 2, 2).swapaxes(1, 2), shape)
 
     return assemble([list(fragment) for fragment in fragments])
 

@@ -4,9 +4,11 @@ Lane `4g + q` holds row `g` of the left operand and of the result, and column `g
 operand. It has columns `2q` and `2q + 1` of the result, and two 16-bit pairs of each operand:
 at `2q` and at `2q + 8` along the 16 that are summed over. Rows `g + 8` are optional. In the left
 operand each of their pairs follows that of row `g`, and in the result they come last.
+
+`matmul` and `Accumulator` do for whole tiles what `wgmma` does, with its layouts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,10 +18,10 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
-from pallas_ops.mosaic import threads, tma
+from pallas_ops.mosaic import sm90, threads, tma
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import LAYOUT, THREADS, Register, as_register, ptx_type, value_of
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import compat, gpu
 
 MMA_ROWS = 8
 """The rows of a result in which each lane has a single row."""
@@ -64,6 +66,49 @@ def mma(
         return _results(ptx, constraints, values, jnp.float32, ir.F32Type.get(), count)
 
     return run(*a, *b, *acc)
+
+
+def load_right(ref: Ref) -> Array:
+    """Loads the right operand of `matmul` from swizzled shared memory. Every warp loads it all."""
+    if gpu.is_simulated.value:
+        return ref[...]
+    return plgpu.load(ref, layout=plgpu.Layout.MMA_RHS(ref.dtype))
+
+
+def matmul(acc: Array, left: Array | Ref, right: Array) -> Array:
+    """Computes `acc + left @ right` as `wgmma` would, in its layouts. Each warp takes 16 rows."""
+    if gpu.is_simulated.value:
+        return acc + left[...].astype(jnp.float32) @ right.astype(jnp.float32)
+    layout = plgpu.Layout.MMA_LHS(right.dtype)
+    if not isinstance(left, Array):
+        return plgpu.mma(acc, plgpu.load(left, layout=layout), right)
+
+    @plgpu.inline_mgpu(
+        arg_types=(sm90.MATRIX,), return_type=plgpu.ShapeDtypeStruct(left.shape, left.dtype, layout)
+    )
+    def renamed(_: Any, left: Any) -> Any:
+        """Both layouts give a thread the same pairs in the same order."""
+        return compat.float_array(left.registers, left.shape, layout.to_mgpu())
+
+    return plgpu.mma(acc, renamed(left), right)
+
+
+class Accumulator(sm90.Accumulator):
+    """An f32 sum of matrix products that is a plain array, as each is done when it returns."""
+
+    def mma(self, a: Array | Ref, b: Ref, columns: slice = slice(None)) -> None:
+        start, stop, _ = columns.indices(self.ref.shape[1])
+        before = [self.ref[:, :start]] if start else []
+        after = [self.ref[:, stop:]] if stop < self.ref.shape[1] else []
+        added = matmul(self.ref[:, columns], a, load_right(b))
+        self.ref = lax.concatenate([*before, added, *after], 1)
+
+    def read(self, pending: int = 0) -> Array:
+        return self.ref
+
+
+def with_accumulator[T](start: Array | tuple[int, int], body: Callable[[Accumulator], T]) -> T:
+    return body(Accumulator(sm90.filled(start, 0) if isinstance(start, tuple) else start))
 
 
 def right_operands(ref: Ref) -> list[Sequence[Register]]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_ops.mosaic.refs import AccumulatorRef, Ref
 from pallas_ops.runtime import gpu
@@ -58,6 +59,18 @@ def with_accumulator[T](start: Array | tuple[int, int], body: Callable[[Accumula
 
     rows, columns = start if isinstance(start, tuple) else start.shape
     return pl.run_scoped(run, plgpu.ACC((rows, columns)))
+
+
+def operand_scratch(consumers: int, dtype: DTypeLike) -> Ref | None:
+    """The interpreter of JAX 0.11 needs a left operand in memory, so each consumer gets a place."""
+    return plgpu.SMEM((consumers, MMA_M, MMA_M), dtype) if gpu.is_simulated.value else None
+
+
+def left_operand(operand: Array | Ref, scratch: Ref | None, consumer: Array) -> Array | Ref:
+    if scratch is None or not isinstance(operand, Array):
+        return operand
+    scratch[consumer] = operand
+    return scratch.at[consumer]
 
 
 def filled(shape: tuple[int, ...], value: float) -> Array:

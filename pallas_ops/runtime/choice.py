@@ -20,6 +20,8 @@ Implementation = Kind | str
 Stage = Literal["trace", "explain", "compile", "export"]
 """When the choice is made. While a call is traced, the GPU that will run it is not yet known."""
 
+_UNTRIED = 'the kernel for it has never run on a GPU, so only implementation="pallas" picks it'
+
 _default = jax.make_user_context(None)
 
 
@@ -98,6 +100,8 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
         ):
             refusals.append(refusal)
             error = UnavailableError
+        elif name is None and call.apply(kernel.is_untried, arrays):
+            refusals.append(_UNTRIED)
         elif refusal := _failure_to_load(kernel, stage):
             refusals.append(refusal)
         elif name is None:

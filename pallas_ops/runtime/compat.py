@@ -63,10 +63,10 @@ def ref_union(*refs: Any) -> Any:
     return (getattr(pallas, "RefUnion", None) or plgpu.RefUnion)(*refs)
 
 
-def wgmma_array(registers: Any, shape: tuple[int, int]) -> Any:
-    """Inside `inline_mgpu`, a float matrix in `wgmma`'s layout, from a thread's registers."""
-    registers = registers.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+def float_array(registers: Any, shape: tuple[int, int], layout: Any = mgpu.WGMMA_LAYOUT) -> Any:
+    """Inside `inline_mgpu`, a float matrix from a thread's registers. By default a `wgmma`'s."""
+    registers = registers.reshape(layout.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 
 def laid_out_like(array: Any, registers: Any, is_signed: bool | None) -> Any:

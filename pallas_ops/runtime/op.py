@@ -20,6 +20,10 @@ def _no_objection(*arrays: Any, **options: Any) -> None:
     return None
 
 
+def always(*arrays: Any, **options: Any) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One GPU implementation of an op.
@@ -36,6 +40,8 @@ class Kernel:
         is its oldest architecture, such as "sm80".
       missing: What the kernel needs that is not installed, or None.
       card_refuses: Why this card cannot run a call that a newer one of `architectures` can.
+      is_untried: Whether a call would take code that has never run on a GPU. The default choice
+        then passes the kernel over, and it runs only on request.
     """
 
     kind: Literal["pallas", "cuda", "triton"]
@@ -48,6 +54,7 @@ class Kernel:
     name: str = ""
     missing: Callable[[], str | None] = _no_objection
     card_refuses: Objection = _no_objection
+    is_untried: Callable[..., bool | None] = _no_objection
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or "sm{}{}".format(*self.architectures.oldest))

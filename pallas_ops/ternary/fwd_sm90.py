@@ -23,7 +23,7 @@ from pallas_ops.attention.kv.ternary import (
     unpack_tile,
     unpacking_coordinates,
 )
-from pallas_ops.attention.mainloop_sm90 import Step, mainloop
+from pallas_ops.attention.mainloop import Step, mainloop
 from pallas_ops.attention.variant import IN_BASE_2, Variant
 from pallas_ops.mosaic import indexed, sm90, threads, tma
 from pallas_ops.mosaic.launch import launch, split_index, warpgroup_index

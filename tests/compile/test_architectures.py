@@ -21,7 +21,7 @@ from pallas_ops.check.case import BF16, F32, Case
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.runtime.choice import UnavailableError
 from tests.compile.cards import SMEM_KIB, cards
-from tests.support import instructions, is_on_tensor_cores, is_pallas, launches
+from tests.support import has_sm80, instructions, is_on_tensor_cores, is_pallas, launches
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("gpus")]
 ROWS = 16384
@@ -64,7 +64,9 @@ def compile_pallas(cases, capability, device):
     assert device.shared_memory_per_block_optin == SMEM_KIB[capability] * 1024
     for case in filter(is_pallas, cases):
         needs_ada = any(word in str(case).lower() for word in ("fp8", "nvfp4", "e4m3", "e5m2"))
-        if capability != (9, 0) if is_on_tensor_cores(case) else needs_ada and capability < (8, 9):
+        needs_hopper = is_on_tensor_cores(case) and not has_sm80(case)
+        needs_ada &= not is_on_tensor_cores(case)
+        if (needs_hopper and capability != (9, 0)) or (needs_ada and capability < (8, 9)):
             with pytest.raises(UnavailableError, match="needs compute capability"):
                 compiled(case, "pallas", device)
         else:
@@ -95,7 +97,8 @@ def main(job, capability):
         if job == "triton":
             shapes = itertools.product((32, 64, 128, 256), (BF16, F32), (False, True))
             return compile_triton(shapes, capability, device)
-        few = [*FIRST_CASES, next(case for case in CASES if "e4m3 with scales" in case.label)]
+        labels = "e4m3 with scales", "3 of 256x200, FP8", "MXFP4, biases", "ragged 2/1 x 128, FP8"
+        few = [*FIRST_CASES, *(next(case for case in CASES if x in case.label) for x in labels)]
         compile_pallas(few if job == "first" else CASES, capability, device)
         if importlib.util.find_spec("jax_triton"):
             compile_triton([(64, F32, True)], capability, device)

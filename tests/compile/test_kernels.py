@@ -16,6 +16,7 @@ from pallas_ops.check.cases import CASES
 from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.moe.cases import routed
 from pallas_ops.norm import kernels as norm_kernels
+from pallas_ops.quant.api.weight import QuantizedWeight
 from pallas_ops.rows.cases import typed
 from pallas_ops.runtime import Padding
 from pallas_ops.ternary import cases as ternary
@@ -82,6 +83,7 @@ def assert_one_launch(case, rows, program):
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
     is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
+    is_default &= not any(isinstance(x, QuantizedWeight) for x in case.arguments(1).values())
     rows = (
         256 if "page_table" in case.arguments(1) or case.op is po.dot_product_attention else 16384
     )

@@ -10,7 +10,7 @@ from tests.support import FIRST_CASES, assert_same_bits, each, each_op, is_palla
 
 @each(CASES, is_slow=lambda case: case not in FIRST_CASES)
 def test_matches_the_reference(case, kernel):
-    assert kernel_error(case, kernel, ROWS[kernel]) <= 1
+    assert kernel_error(case, kernel, ROWS[kernel.partition(":")[0]]) <= 1
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from pallas_ops.check.case import BF16
 from pallas_ops.check.compare import error_of_averages
 from tests.support import random
 
-IS_SLOW_TO_INTERPRET = True
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 LENGTHS = {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([7, 12])}
 close = partial(chex.assert_trees_all_close, atol=1e-5, rtol=1e-5)
 

@@ -13,7 +13,7 @@ from tests.support import QUANTIZERS, golden_in_f32, random, relative_error, val
 
 BF16 = jnp.bfloat16
 TYPES = {"bf16": lambda w: w.astype(BF16)} | QUANTIZERS
-ON_THE_KERNEL = "bf16", "int4", "nvfp4"
+KERNEL = "pallas and sm80"
 
 
 def activated(y, activation="silu", limit=None):
@@ -47,11 +47,17 @@ def test_each_activation_in_f32(options):
     assert relative_error(got, activated(x @ w.T + bias, **options)) < 1e-6
 
 
+@pytest.mark.parametrize("options", ACTIVATIONS, ids=str)
+def test_each_activation_in_the_epilogue(options, kernel):
+    x, w, bias = random(5, 64, dtype=BF16), random(36, 64, dtype=BF16, seed=1), random(36, seed=2)
+    gated = options["activation"] != "relu2"
+    got = po.linear(x / BF16(2), w, bias, gated=gated, **options, implementation=kernel)
+    assert relative_error(got, activated(np.float32(x) / 2 @ values(w).T + bias, **options)) < 0.004
+
+
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("is_pair", [False, True], ids=["joined", "pair"])
 def test_a_whole_epilogue(kind, is_pair, implementation):
-    if implementation != "xla" and kind not in ON_THE_KERNEL:
-        pytest.skip("the kernel does not read this type")
     x, norm, residual = (random(*s, dtype=BF16, seed=3) for s in [(3, 128), [128], (3, 64)])
     pair = tuple(TYPES[kind](random(64, 128, seed=i) / (2 + 3 * i)) for i in (0, 1))
     bias, joined = random(128, seed=2), po.concatenate_weights(pair)
@@ -103,11 +109,10 @@ def layer(quantize, dtype=BF16, is_gated=True):
     }
 
 
-@pytest.mark.reference
 @pytest.mark.parametrize("kind", QUANTIZERS)
-def test_quantised_experts_past_the_clamp(kind):
+def test_quantised_experts_past_the_clamp(kind, implementation):
     inputs = layer(QUANTIZERS[kind])
-    got = po.fused_moe(**inputs, activation="gpt_oss")
+    got = po.fused_moe(**inputs, activation="gpt_oss", implementation=implementation)
     assert relative_error(got, experts(**inputs, activation="gpt_oss")) < 0.006
     x, stack = inputs["x"], inputs["gate_up"]
     want = np.einsum("th,tnh->tn", np.float32(x), values(stack)[[0, 0, 2, 2, 2]])

@@ -12,7 +12,7 @@ from pallas_ops.check.compare import error_of_averages
 from pallas_ops.moe import cases
 from tests.support import assert_agree, assert_same_bits, golden, random
 
-IS_SLOW_TO_INTERPRET = True
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
 
 def by_loop(x, weights, sizes):

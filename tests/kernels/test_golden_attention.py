@@ -9,7 +9,7 @@ from pallas_ops.check.case import BF16, E4M3
 from pallas_ops.check.compare import error_of_averages
 from tests.support import GOLDEN, assert_same_bits, golden
 
-IS_SLOW_TO_INTERPRET = True
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 G = golden("ragged_attention")
 BITS = np.load(GOLDEN / "ragged_attention.npz")
 CACHES = {name: BITS[f"{name}_bf16"].view(BF16) for name in ("k_cache", "v_cache")}

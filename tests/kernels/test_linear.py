@@ -14,6 +14,8 @@ from pallas_ops.gemm.cases import linear_product
 from pallas_ops.runtime import gpu
 from tests.support import assert_same_bits, random
 
+KERNEL = "pallas and sm80"
+
 
 def exactly(x, weight, norm=None, residual=0, gated=False, eps=1e-6):
     x = np.float64(x)

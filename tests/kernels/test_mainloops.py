@@ -18,7 +18,7 @@ from pallas_ops.check.case import E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases as gemm
-from pallas_ops.moe.cases import routed
+from pallas_ops.moe.cases import gpt_oss, routed
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.runtime import gpu
 from pallas_ops.ternary import cases as ternary
@@ -132,6 +132,39 @@ LONG = [
     long(po.grouped_matmul, "sm90", 1, "small groups", gemm.grouped(40, 3, 1664, 128)),
     long(po.grouped_matmul, "sm90", 1, "large groups", gemm.grouped(300, 2, 384, 128)),
     long(po.fused_moe, "sm90", 1, "", routed(9, 4, 2, 896, 64)),
+    long(po.linear, "sm90", 1, "FP8", gemm.linear_product(5, 3584, 64, weight=gemm.fp8(64, 3584))),
+    long(
+        po.linear, "sm90", 1, "MXFP4", gemm.linear_product(5, 3584, 64, weight=gemm.mxfp4(64, 3584))
+    ),
+    long(
+        po.grouped_matmul,
+        "sm90",
+        1,
+        "FP8",
+        gemm.grouped(40, 3, 1664, 64),
+        weights=gemm.fp8(3, 64, 1664),
+    ),
+    long(gemm.marlin_matmul, "sm80", 1, "", gemm.marlin_product(5, 2304, 64, has_zeros=True)),
+    long(gemm.nvfp4_matmul, "sm80", 1, "", gemm.nvfp4_product(5, 2304, 64)),
+    long(po.linear, "sm80", 1, "", gemm.linear_product(5, 1152, 64), residual=normal(5, 64)),
+    long(po.grouped_matmul, "sm80", 1, "large groups", gemm.grouped(200, 2, 256, 128)),
+    long(po.fused_moe, "sm80", 1, "MXFP4", gpt_oss(9, 3, 2, 288)),
+    long(
+        po.varlen_attention,
+        "sm80",
+        3,
+        "window, rope",
+        packed(300, (2, 1), 128, rotary=32, window=(150, 70), cu_seqlens=given(0, 37, 37, 290)),
+    ),
+    _paged(
+        "sm80",
+        2,
+        "FP8",
+        paged(2, (4, 1), 128, queries=5, stored=E4M3, page_size=7, pages=60),
+        lengths=given(409, 37),
+    ),
+    long(po.mla_attention, "sm80", 1, "", latent(2, 5, pages=5), lengths=given(69, 7)),
+    long(po.dot_product_attention, "sm80", 2, "", padded(1, 70, 330, (1, 1), 128)),
 ]
 each_long = pytest.mark.parametrize("long", LONG, ids=str)
 
@@ -199,16 +232,19 @@ def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
 
 def _short_cases():
     firsts = {case.op.__name__: case for case in FIRST_CASES}
-    return sorted({(firsts[long.case.op.__name__], long.name) for long in LONG}, key=str)
+    named = {(firsts[long.case.op.__name__], long.name) for long in LONG}
+    # The fixture `kernel` adds "sm80".
+    return sorted((pair for pair in named if pair[1] != "sm80"), key=str)
 
 
 @pytest.mark.parametrize(("case", "name"), _short_cases(), ids=str)
 def test_vmap_of_each_kernel_equals_a_loop(case, name, kernel):
+    chosen = kernel if ":" in kernel else f"{kernel}:{name}"
     draws = [case.draw(2, seed) for seed in range(2)]
     mapped = {key for key in draws[0] if key not in shared(case)}
     inputs = draws[0] | {key: np.stack([draw[key] for draw in draws]) for key in mapped}
     in_axes = {key: 0 if key in mapped else None for key in inputs}
-    got = jax.jit(jax.vmap(case.function(f"{kernel}:{name}"), in_axes=(in_axes,)))(inputs)
+    got = jax.jit(jax.vmap(case.function(chosen), in_axes=(in_axes,)))(inputs)
     reference = jax.jit(case.function("xla"))
     want = [reference(draws[0] | {key: draw[key] for key in mapped}) for draw in draws]
     assert case.error(got, jax.tree.map(lambda *x: np.stack(x), *want)) <= 1

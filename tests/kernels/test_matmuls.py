@@ -17,7 +17,7 @@ from pallas_ops.runtime import gpu
 from tests.checkpoints import gptq_tensors, random_layer
 from tests.support import assert_agree, assert_same_bits, golden, random
 
-IS_SLOW_TO_INTERPRET = True
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
 each_half = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "f16"])
 

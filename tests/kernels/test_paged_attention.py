@@ -17,7 +17,7 @@ from pallas_ops.check.compare import error_of_averages
 from pallas_ops.references import paged as references
 from tests.support import assert_same_bits, random
 
-IS_SLOW_TO_INTERPRET = True
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
 
 @pytest.mark.parametrize("window", [None, 150])

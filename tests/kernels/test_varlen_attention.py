@@ -15,12 +15,13 @@ from tests.support import golden, random
 
 IS_SLOW_TO_INTERPRET = True
 
-on_gpu = [pytest.param(name, marks=pytest.mark.gpu) for name in ("pallas", "triton")]
+on_gpu = [pytest.param(name, marks=pytest.mark.gpu) for name in ("pallas", "triton", "pallas:sm80")]
 everywhere = pytest.mark.parametrize(
     "name",
     [
         pytest.param("xla", marks=pytest.mark.reference),
         pytest.param("interpret", marks=pytest.mark.interpret),
+        pytest.param("interpret:sm80", marks=pytest.mark.interpret),
         *on_gpu,
     ],
 )

@@ -1,6 +1,6 @@
 """The loaders for a paged cache, flattened to `[slots, kv_heads * D]` with a slot for each token.
 
-`PagedLoader` gathers tokens into shared memory for `wgmma`, and `RegisterLoader` straight into the
+`PagedLoader` gathers tokens into shared memory, and `RegisterLoader` straight into the
 operands of `mma.sync`. Both go token by token, so they take pages of any size, and read no token
 that a tile does not see.
 """
@@ -67,11 +67,14 @@ class PageTable:
 
 
 class Sources(NamedTuple):
-    """What a loader reads: q as `[rows, D]`, the caches, and `[sequences, pages]` of page ids."""
+    """What a loader reads: q as `[rows, D]`, the caches, and `[sequences, pages]` of page ids.
+
+    Without a page table, a key's index is its slot.
+    """
 
     q: Ref
     caches: Sequence[Ref]
-    page_table: Ref
+    page_table: Ref | None
 
 
 class PagedLoader(NamedTuple):
@@ -125,13 +128,18 @@ class PagedLoader(NamedTuple):
 
         def visit(work: WorkTile) -> None:
             tile = work.tile
-            table = PageTable(layout, sources.page_table.at[tile.sequence], tile.sequence)
+
+            def slot(key: Register) -> Register:
+                if sources.page_table is None:
+                    return key
+                row = sources.page_table.at[tile.sequence]
+                return PageTable(layout, row, tile.sequence).slot(key)
 
             def look_up(step: Array | int) -> Register:
                 """Each of the eight threads of a token finds its slot in one of the passes."""
                 in_tile = (thread_index() & 7) * gather.PASS + (thread_index() >> 3)
                 key = work.first_key + step * tile_n + in_tile
-                return jnp.where(key < tile.key_stop, table.slot(key), -1)
+                return jnp.where(key < tile.key_stop, slot(key), -1)
 
             def step(i: Array, own: Register) -> Register:
                 later = look_up(i + 1)  # Now, since the table may be far away.

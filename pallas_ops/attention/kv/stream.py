@@ -1,4 +1,4 @@
-"""What the Hopper kernel asks of a loader: a stream of tiles for each of Q, K and V."""
+"""What the persistent kernel asks of a loader: a stream of tiles for each of Q, K and V."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
@@ -28,7 +28,7 @@ class Stream(NamedTuple):
         pipeline.consumer_wait(step)
 
     def tile(self, step: Array) -> Ref:
-        """The step's stage, as `wgmma` reads it."""
+        """The step's stage, as the tensor cores read it."""
         return self.pipeline.smem[-1].at[self.pipeline.stage(step)]
 
     def release(self, step: Array) -> None:

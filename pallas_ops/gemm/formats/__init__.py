@@ -1,1 +1,1 @@
-"""The formats of a weight, each of which plugs into the mainloop of `gemm.sm90`."""
+"""The formats of a weight, each of which plugs into every GEMM, dense and grouped."""

@@ -1,39 +1,166 @@
-"""What the GEMM's mainloop asks of a weight's format."""
+"""What a GEMM's mainloop asks of a weight's format."""
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import Config
+from pallas_ops.gemm.config import STRIP, Storage
+from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 
-Fragments = Callable[[Config, Sequence[Ref], Array, Array, Array], Iterator[Sequence[Register]]]
-"""`(config, stage, start, row, strip)` dequantises `config.consumer_k` rows of a strip.
+LEAST_COPY = 4
+"""A copy takes rows in multiples of this many 32-bit words."""
 
-It yields them 16 at a time, as `registers.as_operand` takes them. `stage` holds the weight from
-row `start` on, and `row` and `strip` count within the stage.
-"""
+type Window = Sequence[Any]
+"""A `pl.Slice` or an index for each axis of an array."""
 
 
-class Weight(Protocol):
-    """A `[K, N]` weight, whose `arrays` pass through shared memory a stage at a time."""
+STATIC = {"static": True}
 
-    @property
-    def arrays(self) -> Sequence[Array]: ...
 
-    @property
-    def scale(self) -> float:
-        """The epilogue multiplies by this, which makes up for fragments that are scaled down."""
-
-    def windows(self, config: Config, row: Array, column: Array) -> Sequence[Sequence[pl.Slice]]:
-        """Returns each array's part of the stage that starts at `row` and `column`."""
+class Tiling(Protocol):
+    """A stage has `tile_k` rows of `block_strips` strips, and a consumer takes `consumer_k`."""
 
     @property
-    def fragments(self) -> Fragments | None:
-        """This is None for a bf16 or f16 weight, which `wgmma` reads from shared memory."""
+    def tile_k(self) -> int: ...
+
+    @property
+    def consumer_k(self) -> int: ...
+
+    @property
+    def block_strips(self) -> int: ...
+
+
+class Strip(NamedTuple):
+    """One consumer's part of a stage.
+
+    Attributes:
+      stage: The shared memory that holds each of the format's windows.
+      first_k, first_column: Where the stage begins in the weight.
+      row, number: Where the part begins in the stage, in rows and in strips.
+    """
+
+    stage: Sequence[Ref]
+    first_k: Array
+    first_column: Array
+    row: Array | int
+    number: Array
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A `[K, N]` weight as a kernel reads it, or a stack of them. There its arrays are refs.
+
+    Attributes:
+      arrays: These pass through shared memory, a stage at a time.
+      tables: These are small, and each thread reads what it needs from global memory.
+      dtype: That of the activations.
+    """
+
+    arrays: Sequence[Ref]
+    tables: Sequence[Ref]
+    dtype: Any = field(metadata=STATIC)
+
+    kernel_name: ClassVar[str] = "linear"
+
+    @classmethod
+    @abstractmethod
+    def of(cls, weight: Any, dtype: Any) -> Self: ...
+
+    @staticmethod
+    def refuses(weight: Any, dtype: Any) -> str | None:
+        return None
+
+    @staticmethod
+    def can_share(weights: Sequence[Any], is_joined: bool) -> bool:
+        """Whether one launch can take these weights, or the gate and the up of a joined one."""
+        return True
+
+    @staticmethod
+    def reordered(x: Array, weight: Any) -> Array:
+        """Returns a matrix of tokens with its columns in the order of the operands."""
+        return x
+
+    def in_order(self) -> Self:
+        """Returns the form whose `column_of` changes nothing."""
+        return self
+
+    @property
+    @abstractmethod
+    def storage(self) -> Storage: ...
+
+    @property
+    def columns(self) -> int:
+        return self.arrays[0].shape[-2]
+
+    @abstractmethod
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
+        """Returns the copies that fill the stage which starts at `row` and `column`."""
+
+    def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Returns a window's scratch type by one name or two: to copy to, and to read."""
+        return [plgpu.SMEM(shape, dtype)]
+
+    @abstractmethod
+    def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Array | Ref]:
+        """Yields the strip's transposed `[STRIP, STRIP]` chunks, in registers or shared memory."""
 
     def column_of(self, row: Array) -> Array:
-        """Returns the column of a strip that its fragments put in `row` of the operand."""
+        """Returns the column of a strip that is in `row` of its operands."""
+        return row
+
+    def scale(self, by_column: Callable[[Ref], Array]) -> Array | float:
+        """Returns the epilogue's factor. `by_column` reads a table of 1 or N values."""
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Packed(Format):
+    """A format whose threads dequantise its codes into their registers."""
+
+    @abstractmethod
+    def fragments(self, tiling: Tiling, strip: Strip) -> Iterator[Sequence[Register]]:
+        """Yields the strip's rows 16 at a time, as `registers.as_operand` takes them."""
+
+    def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Array]:
+        for chunk in itertools.batched(self.fragments(tiling, strip), STRIP // 16):
+            yield registers.as_operand(chunk, self.dtype)
+
+
+def own_column(strip: Strip) -> Register:
+    """Returns the thread's first column of a stage. Its other one is 8 further on."""
+    thread = registers.thread_index()
+    return strip.number * STRIP + (thread >> 5) * 16 + (thread >> 2 & 7)
+
+
+def load_by_column(
+    ref: Ref, strip: Strip, index: Array, offset: int, count: int = 1
+) -> list[Register]:
+    """Loads `count` words for each of the thread's columns, from a stage with a row for each."""
+    width = ref.shape[-1]
+    offsets = [offset, offset + 8 * width]
+    return registers.load(ref, own_column(strip) * width + index, offsets, count)
+
+
+def skewed_window(tiling: Tiling, row: Array, column: Array, per_word: int) -> Window:
+    """A window on rows of words. Each has a few to spare, which start it in other banks."""
+    words = pl.ds(lax.div(row, per_word), tiling.tile_k // per_word + LEAST_COPY)
+    return pl.ds(column, tiling.block_strips * STRIP), words
+
+
+def padded(x: Array, multiple: int) -> Array:
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % multiple)])
+
+
+def as_words(x: Array) -> Array:
+    """Returns rows of bytes as rows of words that a copy can take."""
+    whole = padded(lax.bitcast_convert_type(x, jnp.uint8), 4 * LEAST_COPY)
+    return lax.bitcast_convert_type(whole.reshape(*x.shape[:-1], -1, 4), jnp.int32)

@@ -1,65 +1,70 @@
-"""A bf16 or f16 weight, which `wgmma` reads straight from shared memory."""
+"""A bf16 or f16 weight, which the tensor cores read straight from shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import FEW_TOKENS, Config, Problem
-from pallas_ops.gemm.sm90 import gemm
+from pallas_ops.gemm.config import STRIP, Storage
+from pallas_ops.gemm.formats.base import Format, Strip, Tiling, Window, padded
 from pallas_ops.mosaic import tma
-from pallas_ops.references.norm import rms_norm
-from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.mosaic.gather import PIECE
+from pallas_ops.mosaic.refs import Ref
 
-_TILE = 8, tma.ATOM  # TMA moves whole tiles of this shape.
-_FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
-
-
-def loses(x: Array, weight: Array, residual: Any, *, gated: bool) -> str | None:
-    if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
-        return "the kernel is for bf16 and f16 on Hopper"
-    if any(_padding(weight, gated)):
-        return "the kernel would copy a weight of this shape"
-    if FEW_TOKENS < x.size // x.shape[-1] < _MANY_TOKENS and residual is None and not gated:
-        return "XLA is faster on this many tokens"
-    return "XLA is as fast on so small a weight" if weight.size < _FEWEST_ELEMENTS else None
+TILE = 8, tma.ATOM
+"""One copy can fill a whole stage if it moves whole tiles of this shape."""
 
 
-def matmul(
-    x: Array, weight: Array, norm: Array | None, residual: Array | None, *, gated: bool, eps: float
-) -> Array:
-    tokens, matrices = x.reshape(-1, x.shape[-1]), weight.reshape(1 + gated, -1, x.shape[-1])
-    # In f16, x times the norm's weight could overflow.
-    if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
-        tokens, norm = rms_norm(tokens, norm, eps=eps), None
-    columns, rows = _padding(weight, gated)
-    padded = jnp.pad(matrices, [(0, 0), (0, columns), (0, rows)])
-    arrays = [padded.reshape(-1, padded.shape[2])]
-    problem = Problem(len(tokens), x.shape[-1], padded.shape[1], bits=16, matrices=len(padded))
-    if norm is not None:
-        arrays, problem = [*arrays, jnp.pad(norm, (0, rows))[None]], replace(problem, eps=eps)
-    y = gemm("linear", tokens, _Half(arrays), problem, residual)
-    return y[:, : matrices.shape[1]].reshape(*x.shape[:-1], -1)
-
-
-def _padding(weight: Array, gated: bool) -> tuple[int, int]:
-    return -(weight.shape[0] // (1 + gated)) % _TILE[0], -weight.shape[1] % _TILE[1]
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Half:
-    """The first array has a row for each column. A second is a norm's weight, `[1, K]`."""
+class Half(Format):
+    """The array has a row for each column. A stage is copied a chunk at a time, from any row."""
 
-    arrays: Sequence[Array]
-    scale = 1.0
-    fragments = None
+    @classmethod
+    def of(cls, weight: Array, dtype: Any) -> Self:
+        return cls([padded(weight, PIECE)], [], dtype)
 
-    def windows(self, config: Config, row: Array, column: Array) -> list[list[pl.Slice]]:
-        columns, rows = pl.ds(column, config.tile_n), pl.ds(row, config.tile_k)
-        return [[columns, rows], [pl.ds(0, 1), rows]][: len(self.arrays)]
+    @property
+    def storage(self) -> Storage:
+        return Storage(bits=16)
 
-    def column_of(self, row: Array) -> Array:
-        return row
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
+        columns, firsts = pl.ds(column, tiling.block_strips * STRIP), range(0, tiling.tile_k, STRIP)
+        return [(self.arrays[0], (columns, pl.ds(row + first, STRIP))) for first in firsts]
+
+    def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        return tma.with_tma_view(tma.swizzled_smem(shape, dtype))
+
+    def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Ref]:
+        return (chunk.at[pl.ds(strip.number * STRIP, STRIP)] for chunk in strip.stage)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TiledHalf(Half):
+    """The array is made of whole `TILE`s. A second array is a norm's weight, `[1, K]`."""
+
+    @classmethod
+    def of(cls, weight: Array, dtype: Any) -> Self:
+        padding = [(0, -size % multiple) for size, multiple in zip(weight.shape, TILE, strict=True)]
+        return cls([jnp.pad(weight, padding)], [], dtype)
+
+    def with_norm(self, norm: Array) -> Self:
+        return replace(self, arrays=[*self.arrays, padded(norm, TILE[1])[None]])
+
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
+        columns, rows = pl.ds(column, tiling.block_strips * STRIP), pl.ds(row, tiling.tile_k)
+        return list(zip(self.arrays, [(columns, rows), (pl.ds(0, 1), rows)], strict=False))
+
+    def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        return [plgpu.SMEM(shape, dtype) if index else tma.swizzled_smem(shape, dtype)]
+
+    def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Ref]:
+        columns = pl.ds(strip.number * STRIP, STRIP)
+        for first in range(0, tiling.consumer_k, STRIP):
+            yield strip.stage[0].at[columns, pl.ds(strip.row + first, STRIP)]

@@ -2,21 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.gemm.config import STRIP, Config, Problem
-from pallas_ops.gemm.sm90 import gemm
+from pallas_ops.gemm.config import STRIP, Storage
+from pallas_ops.gemm.formats.base import STATIC, Packed, Strip, Tiling, Window
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, twice
 from pallas_ops.quant.api import MarlinWeight
-from pallas_ops.references.linear import finished
 from pallas_ops.references.marlin import TILE_ROWS, bits_of, in_stored_order
 
 _ONE_GROUP = 2**30
@@ -28,69 +28,82 @@ _Scale = Callable[[Register, int, int], Register]
 """This turns a pair of codes that are masked but not shifted, `s` and `h`, into two weights."""
 
 
-def matmul(x: Array, weight: MarlinWeight, residual: Array | None, *, gated: bool) -> Array:
-    tokens = in_stored_order(x, weight.perm).reshape(-1, x.shape[-1])
-    group_size, columns = weight.group_size or _ONE_GROUP, weight.columns
-    by_group = [
-        array.astype(x.dtype) if array.dtype == jnp.float32 else array
-        for array in (weight.scales, weight.zeros)
-        if array is not None
-    ]
-    tiles = _Marlin([weight.qweight, *by_group], group_size, x.dtype)
-    bits = tiles.bits + 16 * len(by_group) / group_size
-    stored = weight.qweight.shape[1] * STRIP
-    problem = Problem(len(tokens), x.shape[-1], stored, bits)
-    if gated and (columns or stored % (2 * STRIP)):  # A tile holds both gates and ups.
-        product = gemm("marlin_matmul", tokens, tiles, problem, None)[:, :columns]
-        return finished([product.reshape(*x.shape[:-1], -1)], True, residual, x.dtype)
-    if gated:
-        problem = replace(problem, n=stored // 2, matrices=2)
-    y = gemm("marlin_matmul", tokens, tiles, problem, residual)
-    return y[:, :columns].reshape(*x.shape[:-1], -1)
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Marlin:
+class Marlin(Packed):
     """`arrays` are the codes, the scales, and the zero points unless the weight is symmetric.
 
     A tile holds four fragments `j` for each lane `4g + q` of a single warp: rows `8h + 2q` and the
     next of the columns `16j + 8s + g`. Here four warps share it. Each takes a quarter of the lanes
     with all their fragments, which is 32 words in a row, one in each bank.
+
+    Attributes:
+      is_in_order: Each warp takes one fragment of every lane instead, at four words to a bank.
     """
 
-    arrays: Sequence[Array]
-    group_size: int
-    dtype: Any
+    group_size: int = field(metadata=STATIC)
+    is_in_order: bool = field(default=False, metadata=STATIC)
+
+    kernel_name = "marlin_matmul"
+
+    @classmethod
+    def of(cls, weight: MarlinWeight, dtype: Any) -> Self:
+        by_group = [
+            array.astype(dtype) if array.dtype == jnp.float32 else array
+            for array in (weight.scales, weight.zeros)
+            if array is not None
+        ]
+        return cls([weight.qweight, *by_group], [], dtype, weight.group_size or _ONE_GROUP)
+
+    @staticmethod
+    def can_share(weights: Sequence[MarlinWeight], is_joined: bool) -> bool:
+        """No tile may hold both gates and ups, and a pair may not each have an order."""
+        if is_joined:
+            return weights[0].shape[-1] % (2 * STRIP) == 0
+        return len(weights) == 1 or weights[0].perm is None
+
+    @staticmethod
+    def reordered(x: Array, weight: MarlinWeight) -> Array:
+        return in_stored_order(x, None if weight.perm is None else weight.perm.ravel())
+
+    def in_order(self) -> Self:
+        return replace(self, is_in_order=True)
 
     @property
     def bits(self) -> int:
         return bits_of(self.arrays[0])
 
     @property
-    def scale(self) -> float:
+    def storage(self) -> Storage:
+        return Storage(self.bits + 16 * (len(self.arrays) - 1) / self.group_size)
+
+    @property
+    def columns(self) -> int:
+        return self.arrays[0].shape[-2] * STRIP
+
+    def scale(self, by_column: Callable[[Ref], Array]) -> float:
         return _HEADROOM if self._takes_one_step else 1.0
 
-    def windows(self, config: Config, row: Array, column: Array) -> list[list[pl.Slice]]:
-        return [
-            [
-                pl.ds(lax.div(row, rows), pl.cdiv(config.tile_k, rows)),
-                pl.ds(lax.div(column, STRIP), config.block_strips),
-                pl.ds(0, array.shape[-1]),
-            ]
-            for array, rows in zip(self.arrays, (TILE_ROWS, *[self.group_size] * 2), strict=False)
-        ]
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
+        def window(array: Ref, rows: int) -> Window:
+            strips = pl.ds(lax.div(column, STRIP), tiling.block_strips)
+            tiles = pl.ds(lax.div(row, rows), pl.cdiv(tiling.tile_k, rows))
+            return tiles, strips, pl.ds(0, array.shape[-1])
 
-    def fragments(
-        self, config: Config, stage: Sequence[Ref], start: Array, row: Array, strip: Array
-    ) -> Iterator[list[Register]]:
-        thread = registers.thread_index()
+        heights = zip(self.arrays, (TILE_ROWS, *[self.group_size] * 2), strict=False)
+        return [(array, window(array, rows)) for array, rows in heights]
+
+    def fragments(self, tiling: Tiling, strip: Strip) -> Iterator[list[Register]]:
+        thread, stage = registers.thread_index(), strip.stage
         g, j, q = (thread >> 5) * 2 + (thread >> 2 & 1), thread >> 3 & 3, thread & 3
+        if self.is_in_order:
+            g, j = thread >> 2 & 7, thread >> 5
 
         def load(ref: Ref, rows: int, tile: int, index: Register, count: int = 1) -> list[Register]:
             """Loads from each tile of the strip, which has `tile` words for `rows` rows."""
-            first = (lax.div(row, rows) * config.block_strips + strip) * tile
+            first = (lax.div(strip.row, rows) * tiling.block_strips + strip.number) * tile
             offsets = [
-                i * config.block_strips * tile for i in range(pl.cdiv(config.consumer_k, rows))
+                i * tiling.block_strips * tile for i in range(pl.cdiv(tiling.consumer_k, rows))
             ]
             return registers.load(ref, first + index, offsets, count)
 
@@ -106,6 +119,8 @@ class _Marlin:
                 yield [scale(self._codes(tile, s, h), s, h) for s in (0, 1) for h in (0, 1)]
 
     def column_of(self, row: Array) -> Array:
+        if self.is_in_order:
+            return row
         return (row >> 1 & 3) * 16 + (row & 8) + (row >> 4) * 2 + (row & 1)
 
     def _codes(self, words: Sequence[Register], s: int, h: int) -> Register:

@@ -8,11 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_ops.gemm import arguments
+from pallas_ops.gemm.api import grouped_kernels
 from pallas_ops.moe import gate, layer
 from pallas_ops.quant.api.weight import WeightLike, checked_weight, shape_of, signature, splits
 from pallas_ops.references import moe as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.gpu import HOPPER_ONLY
 
 _GATE = Op(
     references.shared_expert_gate,
@@ -60,7 +60,7 @@ def _layer_axes(
 
 _FUSED_MOE = Op(
     references.fused_moe,
-    (Kernel("pallas", layer.fused_moe, layer.refuses, architectures=HOPPER_ONLY),),
+    grouped_kernels(layer.fused_moe, layer.refuses),
     _layer_axes,
 )
 

@@ -1,9 +1,11 @@
-"""The `wgmma` mainloop of one consumer warpgroup, for a tile of 64 queries.
+"""The mainloops of one consumer warpgroup, for a tile of 64 queries.
 
-A step takes one tile of keys. The softmax of each step overlaps the previous step's product of
-probabilities and values, as in FlashAttention-3, so K runs one pipeline stage ahead of V.
+A step takes one tile of keys. With `wgmma`, the softmax of each step overlaps the previous step's
+product of probabilities and values, as in FlashAttention-3, so K runs one stage ahead of V.
+The serial mainloop finishes each step first, as in FlashAttention-2, and runs on `mma.sync` too.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -106,7 +108,13 @@ def mainloop(
 
 
 def serial_mainloop(
-    operands: Operands, variant: Variant, steps: Array, *, tile_n: int, width: int
+    operands: Operands,
+    variant: Variant,
+    steps: Array,
+    *,
+    tile_n: int,
+    width: int,
+    with_accumulator: Callable[..., Any],
 ) -> tuple[WarpgroupSoftmax, Array]:
     """Like `mainloop`, but each step is done with its stage before the next begins."""
 

@@ -1,7 +1,8 @@
-"""A consumer warpgroup of the Hopper kernel, which runs the mainloop on a loader's streams."""
+"""A consumer warpgroup of the persistent kernel, which runs the mainloop on a loader's streams."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -9,12 +10,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.stream import Loader
-from pallas_ops.attention.mainloop_sm90 import Step, mainloop, serial_mainloop
+from pallas_ops.attention.mainloop import Step, mainloop, serial_mainloop
 from pallas_ops.attention.query_tiles import token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
-from pallas_ops.mosaic import indexed, sm90
+from pallas_ops.mosaic import indexed, sm80, sm90
 from pallas_ops.mosaic.launch import ceil_div
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
 
@@ -43,7 +44,8 @@ class Consumer:
 
     def run(self) -> None:
         self.scheduler.each_tile(self._attend, even_if_empty=True)
-        plgpu.wait_smem_to_gmem(0)
+        if self.config.has_wgmma:
+            plgpu.wait_smem_to_gmem(0)
 
     def _attend(self, work: WorkTile) -> None:
         """Runs the mainloop over only those of the tile's steps that its own queries see."""
@@ -60,7 +62,9 @@ class Consumer:
 
         def attend() -> None:
             operands = _Operands(self, own)
-            loop = mainloop if self.config.overlaps else serial_mainloop
+            cores = sm90 if self.config.has_wgmma else sm80
+            serial = partial(serial_mainloop, with_accumulator=cores.with_accumulator)
+            loop = mainloop if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
             self._finish(own, *results)
 

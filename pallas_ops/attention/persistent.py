@@ -1,0 +1,147 @@
+"""The persistent forward kernel, for every way of storing keys and either kind of tensor core.
+
+One to three consumer warpgroups run the mainloop, each on 64 queries of a tile. The loader brings
+one or two more warpgroups: a producer, which fills the pipelines of Q, K and V, and one that
+applies its fix-ups.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.attention import epilogue, packed, paged
+from pallas_ops.attention.config import Config
+from pallas_ops.attention.consumer import Consumer
+from pallas_ops.attention.kv.latent import LatentLoader
+from pallas_ops.attention.kv.paged import PagedLoader
+from pallas_ops.attention.kv.stream import Helper, Loader
+from pallas_ops.attention.mask import Mask
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
+from pallas_ops.attention.softmax import WarpgroupSoftmax
+from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic import sm90
+from pallas_ops.mosaic.launch import launch, persistent_blocks, warpgroup_index
+from pallas_ops.runtime import gpu
+
+_SHARES_PER_SM = 2  # With one, a block's second tile could double the time.
+_FEWEST_PAGED_HEADS = 8  # In a section, since a cache is read fastest in whole tokens.
+_MOST_LATENT, _MOST_RANK = 576, 512
+
+
+def refuses_paged(q: Array, k: Array, v: Array, table: Array, *rest: Any, **_: Any) -> str | None:
+    return packed.refuses_shapes(q, k, v) or paged.refuses_arrays(q, [k, v], table, rest[-1])
+
+
+def refuses_latent(q: Array, cache: Array, table: Array, *_: Any, rank: int, **__: Any) -> Any:
+    if q.shape[-1] > _MOST_LATENT or rank > _MOST_RANK:
+        return f"the kernel takes rows of up to {_MOST_LATENT}, and a rank of up to {_MOST_RANK}"
+    return paged.refuses_arrays(q, [cache], table)
+
+
+def attend_paged(name: str, problem: paged.Problem, config: Config) -> list[Array]:
+    """A work tile is one KV head, with its query heads packed."""
+    gqa, sources = problem.gqa, problem.sources
+    loader = LatentLoader if problem.is_latent else PagedLoader
+    split = problem.split(config.tile_m, config.tile_n, _SHARES_PER_SM * gpu.sm_count())
+    (tiles, slots), parts = problem.schedule(split), config.column_parts
+    width = parts * config.width if parts > 1 else problem.value_dim + -problem.value_dim % 8
+    types = problem.result_types(width), split.partial_types(slots, width)
+
+    def store(
+        results: Any, _: Any, consumer: Array, work: WorkTile, softmax: Any, acc: Array
+    ) -> None:
+        tile, row = work.tile, work.tile.row + sm90.row_index()
+
+        def to(results: Any, index: Array) -> None:
+            rows = jnp.where(row < tile.row_stop, index, -1)
+            epilogue.store_rows(results, rows, softmax, acc, part=(consumer, parts))
+
+        def whole() -> None:
+            to(results[0], gqa.flat_index(0, work.head, row))
+
+        def partly() -> None:
+            top = 0 if config.tile_m == sm90.MMA_M else consumer * sm90.MMA_M
+            to(results[1], split.partial_index(work.number, work.head, top + sm90.row_index()))
+
+        lax.cond(tile.splits > 1, partly, whole) if slots else whole()
+
+    def in_parts(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(shape=(len(x) * parts, width // parts)) if x.ndim == 2 else x
+
+    bytes_each = problem.most_keys * problem.layout.token_bytes
+    section = heads_in_l2(gqa.kv_heads, bytes_each, _FEWEST_PAGED_HEADS)
+    written = PersistentKernel(config, gqa.kv_heads, gqa.group, section).launch(
+        name,
+        (tiles, problem.mask, problem.variant, sources),
+        jax.tree.map(in_parts, types),
+        loader.scratch(config, sources),
+        loader.helpers(gqa, problem.layout, sources),
+        store,
+    )
+    results, partials = jax.tree.map(lambda x, like: x.reshape(like.shape), written, types)
+    return split.combine(tiles, partials, results)
+
+
+@dataclass(frozen=True)
+class PersistentKernel:
+    """The static half of a `TileScheduler`."""
+
+    config: Config
+    heads: int
+    group: int
+    section: int
+
+    def launch(
+        self,
+        name: str,
+        inputs: tuple[Array, Mask, Variant, Any],
+        result_types: Any,
+        loader: Loader,
+        helpers: Sequence[Helper],
+        store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None],
+        epilogue_scratch: Any = None,
+    ) -> Any:
+        """Runs the kernel on the tiles, the mask, the variant and the loader's sources.
+
+        `store` is a consumer's epilogue, with the results and its scratch as its first arguments.
+        """
+        config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
+        registers = config.consumer_registers([helper.registers for helper in helpers])
+
+        def kernel(block: Array, inputs: Any, results: Any, shared: Any) -> None:
+            (tiles, mask, variant, sources), (loader, scratch) = inputs, shared
+            role, shape = warpgroup_index(), (self.heads, self.group, self.section)
+            scheduler = TileScheduler(config, mask, tiles, *shape, block, blocks)
+
+            @pl.when(role < config.consumers)
+            def _() -> None:
+                if registers:
+                    plgpu.set_max_registers(registers, action="increase")
+                own_store = partial(store, results, scratch)
+                Consumer(role, scheduler, variant.loaded(), loader, own_store).run()
+
+            for index, helper in enumerate(helpers, config.consumers):
+
+                @pl.when(role == index)
+                def _(helper: Helper = helper) -> None:
+                    if registers:
+                        plgpu.set_max_registers(helper.registers, action="decrease")
+                    helper.run(loader, scheduler, sources)
+
+        return launch(
+            name,
+            kernel,
+            blocks=blocks,
+            inputs=inputs,
+            result_types=result_types,
+            shared=[(loader, epilogue_scratch)],
+            gives_layouts=True,
+            warpgroups=config.consumers + len(helpers),
+        )

@@ -1,0 +1,105 @@
+"""The weights of one launch, and their way through shared memory to the tensor cores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_ops.gemm.config import Storage
+from pallas_ops.gemm.formats.base import STATIC, Format, Strip, Tiling, Window
+from pallas_ops.gemm.formats.fp8 import FP8
+from pallas_ops.gemm.formats.half import Half
+from pallas_ops.gemm.formats.marlin import Marlin
+from pallas_ops.gemm.formats.mxfp4 import MXFP4
+from pallas_ops.gemm.formats.nvfp4 import NVFP4
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.sm90 import refuses_f32
+from pallas_ops.quant.api import FP8Weight, MarlinWeight, MXFP4Array, NVFP4Array
+
+_FORMATS: dict[type, type[Format]] = {
+    MarlinWeight: Marlin,
+    NVFP4Array: NVFP4,
+    MXFP4Array: MXFP4,
+    FP8Weight: FP8,
+}
+
+
+def format_of(weight: Any, half: type[Format] = Half) -> type[Format]:
+    return _FORMATS.get(type(weight), half)
+
+
+def refusal(x: Array, weights: Sequence[Any], quantize_input: bool) -> str | None:
+    if quantize_input:
+        return "the kernel does not quantise its input"
+    reasons = (format_of(weight).refuses(weight, x.dtype) for weight in weights)
+    return refuses_f32(x) or next(filter(None, reasons), None)
+
+
+def fit_one_launch(weights: Sequence[Any], gated: bool) -> bool:
+    """A pair's arrays must be alike, since they take turns in the same shared memory."""
+    layouts = {(jax.tree.structure(w), *map(_layout, jax.tree.leaves(w))) for w in weights}
+    is_joined = gated and len(weights) == 1
+    return len(layouts) == 1 and format_of(weights[0]).can_share(weights, is_joined)
+
+
+def _layout(x: Array) -> tuple[Any, ...]:
+    return x.shape, x.dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    """One matrix, or a gate and its up. Those are two `formats`, or lie side by side in one.
+
+    Attributes:
+      group: Inside a grouped kernel, the index of a tile's matrices in their stacks.
+    """
+
+    formats: Sequence[Format]
+    matrices: int = field(metadata=STATIC)
+    group: tuple[Array, ...] = ()
+
+    @property
+    def format(self) -> Format:
+        return self.formats[0]
+
+    @property
+    def storage(self) -> Storage:
+        return self.format.storage
+
+    @property
+    def columns(self) -> int:
+        """Counts the stored columns of each matrix."""
+        return self.format.columns * len(self.formats) // self.matrices
+
+    def of_group(self, group: Array) -> Self:
+        return replace(self, group=(group,))
+
+    def locate(self, matrix: int, column: Array) -> tuple[Format, Array]:
+        """Returns the format that holds a matrix, and where a column of that matrix is there."""
+        part, index = divmod(matrix, self.matrices // len(self.formats))
+        own = self.formats[part]
+        tables = [table.at[self.group] if self.group else table for table in own.tables]
+        return replace(own, tables=tables), index * self.columns + column
+
+    def scratch(self, tiling: Tiling, stages: int, slots: int) -> list[Any]:
+        """Returns the types of the shared memory for `slots` tiles in each of the `stages`."""
+        windows = self.format.windows(tiling, jnp.int32(0), jnp.int32(0))
+        return [
+            self.format.smem(i, (stages, slots, *(axis.size for axis in window)), array.dtype)
+            for i, (array, window) in enumerate(windows)
+        ]
+
+    def copies(
+        self, tiling: Tiling, matrix: int, row: Array, column: Array
+    ) -> list[tuple[Ref, Window]]:
+        own, column = self.locate(matrix, column)
+        windows = own.windows(tiling, row, column)
+        return [(ref, (*self.group, *window)) for ref, window in windows]
+
+    def operands(self, tiling: Tiling, matrix: int, strip: Strip) -> Iterator[Array | Ref]:
+        own, column = self.locate(matrix, strip.first_column)
+        return own.operands(tiling, strip._replace(first_column=column))

@@ -1,0 +1,147 @@
+"""FP8 and MXFP4 in the GEMMs, and experts in every format, against the dequantised weights."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_ops as po
+from pallas_ops.check.case import BF16, E4M3, E5M2, F16
+from pallas_ops.gemm import config
+from pallas_ops.mosaic import registers
+from pallas_ops.runtime import gpu
+from tests.support import QUANTIZERS, random, relative_error, values
+
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
+
+each_half = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "f16"])
+each_kind = pytest.mark.parametrize("kind", QUANTIZERS)
+
+
+def read_out(weight, dtype, kernel):
+    return np.float32(
+        po.linear(np.eye(weight.shape[1], dtype=dtype), weight, implementation=kernel)
+    )
+
+
+def uneven(rows, columns, seed=0):
+    """No two rows, and no two blocks of columns, have the same scale."""
+    sizes = np.outer(np.geomspace(0.02, 0.2, rows), np.geomspace(0.5, 2, columns))
+    return np.float32(random(rows, columns, seed=seed) * sizes)
+
+
+@each_half
+@pytest.mark.parametrize("block", [None, (3, 16)], ids=str)
+def test_every_fp8_code_is_exact(block, dtype, kernel):
+    """Each code has a row of its own, since a NaN spreads along it."""
+    codes = np.tile(np.arange(256, dtype=np.uint8)[:, None], 32)
+    scales = np.float32(random(*((86, 2) if block else (256, 1))))
+    weight = po.FP8Weight(codes, scales, block=block)
+    want = np.float32(weight.dequantize(dtype)).T
+    np.testing.assert_array_equal(read_out(weight, dtype, kernel), want)
+
+
+@pytest.mark.parametrize("stored", [E4M3, E5M2])
+def test_ampere_widens_every_pair_of_fp8_codes(stored):
+    codes = np.arange(2**16, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
+    words = np.int32(codes.view(np.uint16)[:, 0]) | 0x5A5A0000
+    with (
+        gpu.assumed_capability(gpu.AMPERE),
+        gpu.is_simulated(True),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(
+            registers,
+            "constant",
+            lambda x, dtype: np.full((len(words), 2), x, dtype).view(np.int32)[:, 0],
+        )
+        pairs = np.asarray(registers.convert(jnp.asarray(words), stored, jnp.float16))
+    np.testing.assert_array_equal(pairs.view(F16).reshape(-1, 2), codes.view(stored).astype(F16))
+
+
+def test_every_mxfp4_code_and_scale_is_exact(kernel):
+    """The last scales overflow, or are NaN. A CPU takes subnormal results for zeros."""
+    packed = np.tile(np.uint8([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]), (256, 2))
+    weight = po.MXFP4Array(packed, np.arange(256, dtype=np.uint8)[:, None])
+    got, want = read_out(weight, BF16, kernel), np.float32(weight.dequantize(BF16)).T
+    np.testing.assert_allclose(got[:, :253], want[:, :253], rtol=0, atol=2.0**-126)
+    assert not np.isfinite(got[:, 253:]).any()
+
+
+@each_half
+@pytest.mark.parametrize("block", [(128, 128), (1, 64), (48, 80), "tensor"], ids=str)
+def test_fp8_blocks_that_end_short(block, dtype, kernel):
+    x, w = random(3, 328, dtype=dtype), uneven(200, 328)
+    if block == "tensor":
+        weight = po.FP8Weight((64 * w).astype(E4M3), np.float32(1 / 64))
+    else:
+        weight = po.FP8Weight.quantize(w, block=block)
+    got = po.linear(x, weight, implementation=kernel)
+    assert relative_error(got, np.float32(x) @ values(weight).T) < 0.004
+
+
+@each_kind
+@pytest.mark.parametrize("sizes", [[3, 0, 14], [150, 0, 70]], ids=["few", "many"])
+def test_experts_read_only_their_own_codes_and_scales(kind, sizes, kernel):
+    """The empty expert is NaN, and so is the last one for the rows that are left over."""
+    stack = po.stack_weights(QUANTIZERS[kind](uneven(136, 160, seed)) for seed in range(4))
+    x, want = random(sum(sizes) + 3, 160, dtype=BF16), values(stack)[np.repeat([0, 1, 2], sizes)]
+
+    def spoilt(leaf):
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf.at[1::2].set(np.nan if is_float else ~leaf.dtype.type(0))
+
+    got = po.grouped_matmul(x, jax.tree.map(spoilt, stack), [*sizes, 0], implementation=kernel)
+    assert relative_error(got[:-3], np.einsum("tk,tnk->tn", np.float32(x[:-3]), want)) < 0.004
+    assert not np.float32(got[-3:]).any()
+
+
+def test_a_gate_and_an_up_in_different_formats(kernel):
+    x, bias = random(3, 128, dtype=BF16), random(128)
+    pair = QUANTIZERS["int4"](uneven(64, 128)), QUANTIZERS["mxfp4"](uneven(64, 128, seed=1))
+    got, want = (po.linear(x, pair, bias, implementation=name) for name in (kernel, "xla"))
+    assert relative_error(got, want) < 0.006
+
+
+X, W = jax.ShapeDtypeStruct((4, 128), BF16), np.ones((64, 128), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arch", "name"),
+    [("mxfp4", "sm_90", "sm90"), ("fp8 blocks", "sm_90", "sm90"), ("int4", "sm_80", "sm80")],
+)
+def test_code_that_no_gpu_has_run_is_taken_only_on_request(kind, arch, name):
+    weight = QUANTIZERS[kind](W)
+    [default] = po.explain(po.linear, X, weight, arch=arch)
+    assert default.is_fallback
+    assert "never run on a GPU" in default.reason
+    [asked] = po.explain(po.linear, X, weight, arch=arch, implementation="pallas")
+    assert asked.kernel == f"pallas:{name}"
+
+
+def test_what_no_kernel_takes_is_refused_by_name():
+    linear, fp8 = partial(po.linear, implementation="pallas"), po.FP8Weight.quantize(W)
+    x, int4 = np.ones((4, 128), BF16), po.stack_weights([po.MarlinWeight.quantize(W.T)])
+    with pytest.raises(ValueError, match="does not quantise its input"):
+        linear(x, fp8, quantize_input=True)
+    with pytest.raises(ValueError, match="blocks that are a multiple of 16 wide"):
+        linear(x, po.FP8Weight.quantize(W, block=(8, 8)))
+    with pytest.raises(ValueError, match="f16 lacks the range"):
+        linear(x.astype(F16), po.quantize_mxfp4(W))
+    reordered = replace(int4, perm=np.arange(128)[None], rows=128)
+    with pytest.raises(ValueError, match="no experts with act-order"):
+        po.grouped_matmul(x, reordered, [4], implementation="pallas")
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (9, 0)], ids=str)
+def test_every_grouped_tiling_has_two_stages(capability):
+    sizes = np.int64(2 ** np.random.default_rng(0).uniform(0, [17, 11, 15], (200, 3))).tolist()
+    storages = [config.Storage(16), config.Storage(9, 128), config.Storage(4.125)]
+    choosers = [config.choose_sm80, config.choose_grouped][: 1 + (capability == gpu.HOPPER)]
+    with gpu.assumed_capability(capability):
+        for size in sizes:
+            problems = [config.GroupedProblem(*size, 2, storage) for storage in storages]
+            assert min(choose(x).stages for choose in choosers for x in problems) >= 2

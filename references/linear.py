@@ -77,6 +77,16 @@ def finished(
     return (y if residual is None else y + residual.astype(jnp.float32)).astype(dtype)
 
 
+def einsum_in_f32(subscripts: str, x: Array, y: Array) -> Array:
+    """As for `product_in_f32`, only a CPU widens the operands."""
+    einsum = partial(
+        jnp.einsum, subscripts, precision="highest", preferred_element_type=jnp.float32
+    )
+    return lax.platform_dependent(
+        x, y, cpu=lambda *both: einsum(*(a.astype(jnp.float32) for a in both)), default=einsum
+    )
+
+
 @jax.custom_jvp
 def product_in_f32(x: Array, w: Array) -> Array:
     """A GPU is fastest given the halves as they are, which a CPU does not always accept."""

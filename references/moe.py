@@ -1,14 +1,16 @@
 """A mixture of experts: choosing experts for each token, and applying them."""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .linear import biased, finished, parts, product
+from .batching import over_leading_axes
+from .linear import biased, einsum_in_f32, finished, parts, product
 
 LARGEST = float(jnp.finfo(jnp.float32).max)
 EPSILON = 1e-20  # SGLang's 1e-10 would swamp the weights of unlikely experts that a bias chose.
@@ -92,6 +94,28 @@ def grouped_matmul(
     return jnp.vectorize(of_one_item, signature="(m,k),(e)->(m,n)")(x, group_sizes)
 
 
+def grouped_matmul_backward(x: Array, dy: Array, group_sizes: Array) -> Array:
+    """The cotangent of the weights for each item, `[..., E, N, K]`."""
+
+    def of_one_item(x: Array, dy: Array, sizes: Array) -> Array:
+        def add(total: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            product = einsum_in_f32("mn,mk->nk", tile[1], tile[0])
+            return total.at[tile[2]].add(product, mode="drop"), None
+
+        tiling = _Tiling.of(len(x), sizes)
+        zeros = jnp.zeros_like(x, jnp.float32, shape=(len(sizes), dy.shape[1], x.shape[1]))
+        tiles = tiling.padded(x), tiling.padded(dy), tiling.owners
+        return lax.scan(add, zeros, tiles)[0].astype(x.dtype)
+
+    return over_leading_axes(of_one_item, x.ndim - 2)(x, dy, group_sizes)
+
+
+def group_ends(group_sizes: Array, rows: int) -> Array:
+    """Where each group ends, along the last axis. No sum overflows, or passes `rows`."""
+    sizes = group_sizes.clip(0, rows)
+    return lax.associative_scan(lambda a, b: a + b.clip(max=rows - a), sizes, axis=sizes.ndim - 1)
+
+
 def fused_moe(
     x: Array,
     weights: Array,
@@ -105,19 +129,20 @@ def fused_moe(
     activation: str = "silu",
     limit: float | None = None,
     quantize_input: bool = False,
+    multiply: Callable[[Array, Any, Array], Array] | None = None,
 ) -> Array:
     """`experts` has the consecutive ids of the experts in `gate_up` and `down`.
 
-    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too.
+    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too. `multiply` may
+    stand in for the f32 product of sorted rows, a stack and its groups' sizes.
     """
+    multiply = multiply or partial(_grouped_product, quantize_input=quantize_input)
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
     local = ids.reshape(-1, k) - experts[0]
     counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))
 
     def project(rows: Array, matrices: Any, bias: Any) -> list[Array]:
-        products = [
-            _grouped_product(rows, part, counts, quantize_input) for part in parts(matrices)
-        ]
+        products = [multiply(rows, part, counts) for part in parts(matrices)]
         return biased(products, jax.tree.map(lambda stack: stack[expert], bias))
 
     products = project(tokens[token], gate_up, gate_up_bias)
@@ -141,23 +166,38 @@ def _grouped_product(x: Array, weights: Any, group_sizes: Array, quantize_input:
         matrix = jax.tree.map(lambda stack: stack[tile[1]], weights)
         return product(tile[0], matrix, quantize_input=quantize_input)
 
-    rows, groups = x.shape[0], len(group_sizes)
-    if rows == 0:
+    if x.shape[0] == 0:
         return multiply((jnp.zeros((1, x.shape[1]), x.dtype), 0))[:0]
-    tile_rows = min(math.ceil(rows / groups), _TILE_ROWS) if isinstance(rows, int) else 16
-    tiles = 1 + (rows - 1 + (jax.core.min_dim(groups, rows) - 1) * (tile_rows - 1)) // tile_rows
+    tiling = _Tiling.of(x.shape[0], group_sizes)
+    y = lax.map(multiply, (tiling.padded(x), tiling.owners))
+    return lax.collapse(y, 0, 2).at[tiling.place].get(mode="fill", fill_value=0)
 
-    ends = lax.associative_scan(lambda a, b: a + b.clip(max=rows - a), group_sizes.clip(0, rows))
-    sizes = jnp.diff(ends, prepend=0)
-    padded_sizes = sizes + -sizes % tile_rows
-    group = jnp.searchsorted(ends, jnp.arange(rows), side="right", method="compare_all")
-    shift = (padded_sizes.cumsum() - padded_sizes) - (ends - sizes)
-    place = jnp.where(group < groups, jnp.arange(rows) + shift[group], tiles * tile_rows)
 
-    padded = jnp.zeros_like(x, shape=(tiles * tile_rows, x.shape[1])).at[place].set(x, mode="drop")
-    owners = jnp.full(tiles, group[0]).at[place // tile_rows].set(group, mode="drop")
-    y = lax.map(multiply, (padded.reshape(tiles, tile_rows, -1), owners))
-    return y.reshape(padded.shape[0], -1).at[place].get(mode="fill", fill_value=0)
+class _Tiling(NamedTuple):
+    """Each row's place among tiles of `height` rows, and each tile's group."""
+
+    place: Array
+    owners: Array
+    height: int
+
+    @classmethod
+    def of(cls, rows: int, group_sizes: Array) -> Self:
+        groups = len(group_sizes)
+        height = min(math.ceil(rows / groups), _TILE_ROWS) if isinstance(rows, int) else 16
+        tiles = 1 + (rows - 1 + (jax.core.min_dim(groups, rows) - 1) * (height - 1)) // height
+        ends = group_ends(group_sizes, rows)
+        sizes = jnp.diff(ends, prepend=0)
+        padded_sizes = sizes + -sizes % height
+        group = jnp.searchsorted(ends, jnp.arange(rows), side="right", method="compare_all")
+        shift = (padded_sizes.cumsum() - padded_sizes) - (ends - sizes)
+        place = jnp.where(group < groups, jnp.arange(rows) + shift[group], tiles * height)
+        owners = jnp.full(tiles, group[0]).at[place // height].set(group, mode="drop")
+        return cls(place, owners, height)
+
+    def padded(self, x: Array) -> Array:
+        tiles = self.owners.shape[0]
+        zeros = jnp.zeros_like(x, shape=(tiles * self.height, x.shape[1]))
+        return zeros.at[self.place].set(x, mode="drop").reshape(tiles, self.height, -1)
 
 
 def _cleaned(logits: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.attention import arguments, fwd_sm80, fwd_sm90, fwd_triton, packed
+from pallas_ops.attention import arguments, backward, fwd_sm80, fwd_sm90, fwd_triton, packed
 from pallas_ops.references import attention as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY
@@ -54,6 +54,7 @@ _VARLEN = Op(
     references.varlen_attention,
     packed_kernels(packed.varlen_attention, _varlen_refusal),
     axes=_varlen_axes,
+    backward=backward.VARLEN,
 )
 
 

@@ -1,5 +1,6 @@
-"""The tile sizes, pipeline depths and register budgets of the persistent forward kernel."""
+"""The tile sizes, pipeline depths and register budgets of the persistent kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -82,8 +83,15 @@ class Config:
             config, chunks = cls(qk_chunks, v_chunks, consumers, 64, 1, 2), qk_chunks + v_chunks
         config = replace(config, overlaps=False, has_wgmma=False)
         sizes = (64, 32, 16) if config.width <= 2 * ATOM else (32, 16)
-        fitted = [replace(config, tile_n=tile_n)._deepened(chunks) for tile_n in sizes]
-        return next((config for config in fitted if config.kv_stages > 1), fitted[-1])
+        return config._with_two_stages(sizes, chunks)
+
+    @classmethod
+    def for_gradients(cls, chunks: Sequence[int], summed: int, has_wgmma: bool) -> Self:
+        """Both sides have two arrays of `chunks`, and a consumer adds up `summed` chunks."""
+        consumers = 2 if has_wgmma and sum(chunks) <= 6 else 1
+        config = cls(sum(chunks), 0, consumers, 64, 1, 2, overlaps=False, has_wgmma=has_wgmma)
+        sizes = (64,) if has_wgmma else (64, 32, 16) if summed <= 2 else (32, 16)
+        return config._with_two_stages(sizes, sum(chunks))
 
     @property
     def tile_m(self) -> int:
@@ -105,6 +113,10 @@ class Config:
         spare = (at_launch * warpgroups - sum(helpers)) // self.consumers // 8 * 8
         can_gain = self.has_wgmma and at_launch < _MOST_REGISTERS
         return min(spare, _MOST_REGISTERS) if can_gain else None
+
+    def _with_two_stages(self, sizes: Sequence[int], kv_chunks: int) -> Self:
+        fitted = [replace(self, tile_n=tile_n)._deepened(kv_chunks) for tile_n in sizes]
+        return next((config for config in fitted if config.kv_stages > 1), fitted[-1])
 
     def _deepened(self, kv_chunks: int) -> Self:
         """With as many stages of `kv_chunks` as shared memory holds beside Q, up to six."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops.attention import arguments, packed
+from pallas_ops.attention import arguments, backward, packed
 from pallas_ops.attention.api import packed_kernels
 from pallas_ops.references import attention as references
 from pallas_ops.runtime import Check, Implementation, Op, dispatch
@@ -35,6 +35,7 @@ _DOT_PRODUCT = Op(
     references.dot_product_attention,
     packed_kernels(packed.dot_product_attention, _refusal),
     axes=_axes,
+    backward=backward.DOT_PRODUCT,
 )
 
 

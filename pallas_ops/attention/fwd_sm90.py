@@ -51,7 +51,7 @@ def attend_packed(problem: packed.Problem) -> list[Array]:
         replace(problem, v=v).result_types()[: 1 + problem.return_lse],
         ContiguousLoader.scratch(config, q.dtype, rotates),
         ContiguousLoader.helpers(rotates),
-        store,
+        persistent.forward(store),
         TmaEpilogue.scratch(config.consumers, config.v_chunks, problem.out_dtype),
     )
     return [out[..., :value_dim], *lse]

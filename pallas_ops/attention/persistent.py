@@ -1,4 +1,4 @@
-"""The persistent forward kernel, for every way of storing keys and either kind of tensor core.
+"""The persistent kernel, for every way of storing keys and either kind of tensor core.
 
 One to three consumer warpgroups run the mainloop, each on 64 queries of a tile. The loader brings
 one or two more warpgroups: a producer, which fills the pipelines of Q, K and V, and one that
@@ -21,7 +21,7 @@ from pallas_ops.attention.config import Config
 from pallas_ops.attention.consumer import Consumer
 from pallas_ops.attention.kv.latent import LatentLoader
 from pallas_ops.attention.kv.paged import PagedLoader
-from pallas_ops.attention.kv.stream import Helper, Loader
+from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
 from pallas_ops.attention.softmax import WarpgroupSoftmax
@@ -83,10 +83,24 @@ def attend_paged(name: str, problem: paged.Problem, config: Config) -> list[Arra
         jax.tree.map(in_parts, types),
         loader.scratch(config, sources),
         loader.helpers(gqa, problem.layout, sources),
-        store,
+        forward(store),
     )
     results, partials = jax.tree.map(lambda x, like: x.reshape(like.shape), written, types)
     return split.combine(tiles, partials, results)
+
+
+type Consume = Callable[[Array, TileScheduler, Variant, Any, Any, Any, Any], None]
+"""A consumer: `consume(index, scheduler, variant, loader, sources, results, scratch)`."""
+
+
+def forward(store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None]) -> Consume:
+    """The forward pass's consumer. Its epilogue, `store`, first takes the results and a scratch."""
+
+    def consume(index: Array, scheduler: TileScheduler, variant: Variant, *rest: Any) -> None:
+        loader, _, results, scratch = rest
+        Consumer(index, scheduler, variant, loader, partial(store, results, scratch)).run()
+
+    return consume
 
 
 @dataclass(frozen=True)
@@ -103,15 +117,12 @@ class PersistentKernel:
         name: str,
         inputs: tuple[Array, Mask, Variant, Any],
         result_types: Any,
-        loader: Loader,
+        loader: Any,
         helpers: Sequence[Helper],
-        store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None],
+        consume: Consume,
         epilogue_scratch: Any = None,
     ) -> Any:
-        """Runs the kernel on the tiles, the mask, the variant and the loader's sources.
-
-        `store` is a consumer's epilogue, with the results and its scratch as its first arguments.
-        """
+        """Runs the kernel on the tiles, the mask, the variant and the loader's sources."""
         config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
         registers = config.consumer_registers([helper.registers for helper in helpers])
 
@@ -124,8 +135,7 @@ class PersistentKernel:
             def _() -> None:
                 if registers:
                     plgpu.set_max_registers(registers, action="increase")
-                own_store = partial(store, results, scratch)
-                Consumer(role, scheduler, variant.loaded(), loader, own_store).run()
+                consume(role, scheduler, variant.loaded(), loader, sources, results, scratch)
 
             for index, helper in enumerate(helpers, config.consumers):
 

@@ -43,6 +43,10 @@ class Variant:
         scale = self.scale / self.softcap
         return jnp.tanh(products * (scale if self.k_scale is None else scale * self.k_scale))
 
+    def pull_back(self, d_logits: Array, scores: Array) -> Array:
+        """The cotangent of `q @ k.T`, which `scale` has yet to multiply."""
+        return d_logits if self.softcap is None else d_logits * (1 - scores * scores)
+
     @property
     def scale_log2(self) -> float:
         """The factor from a score to its base-2 logit, which the hardware exponentiates."""

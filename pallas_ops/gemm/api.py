@@ -8,14 +8,15 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import arguments, dense, grouped, grouped_sm90, sm80
+from pallas_ops.gemm import arguments, dense, grouped, grouped_sm90, sm80, weight_gradient
 from pallas_ops.quant.api import MarlinWeight, NVFP4Array
 from pallas_ops.quant.api.weight import WeightLike, shape_of, signature, splits, unwrapped
 from pallas_ops.references import linear as linear_references
 from pallas_ops.references import moe as moe_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.choice import nearest
 from pallas_ops.runtime.gpu import HOPPER_ONLY
-from pallas_ops.runtime.op import Objection, always
+from pallas_ops.runtime.op import Backward, Objection, always, backward_kernels
 
 
 def _linear_axes(
@@ -194,10 +195,33 @@ def grouped_kernels(run: Callable[..., Array], refuses: Objection) -> tuple[Kern
     )
 
 
+_WEIGHT_GRADIENT = Op(
+    moe_references.grouped_matmul_backward,
+    backward_kernels(weight_gradient.grouped_matmul_backward, weight_gradient.refuses),
+    "...mK, ...mN, ...e -> ...eNK",
+)
+
+
+def _grouped_backward(
+    arrays: Sequence[Array],
+    saved: Any,
+    cotangents: Sequence[Array],
+    *,
+    implementation: str | None,
+    quantize_input: bool,
+) -> tuple[Array, Array, None]:
+    (x, weights, sizes), [dy] = arrays, cotangents
+    dx = grouped_matmul(dy, weights.mT, sizes, implementation=implementation)
+    chosen = nearest(_WEIGHT_GRADIENT, implementation)
+    by_item = dispatch(_WEIGHT_GRADIENT, x, dy, sizes, implementation=chosen)
+    return dx, by_item.sum(range(x.ndim - 2)), None
+
+
 _GROUPED_MATMUL = Op(
     moe_references.grouped_matmul,
     grouped_kernels(grouped.grouped_matmul, grouped.refuses),
     _grouped_axes,
+    backward=Backward(_grouped_backward, lambda *arrays, **_: not grouped.is_quantized(*arrays)),
 )
 
 

@@ -20,16 +20,22 @@ from pallas_ops.runtime import compat, gpu
 _PIECE_BYTES = 16
 
 
-def start_copy(ref: Ref, window: Sequence[Any], target: Ref, *, is_swizzled: bool) -> None:
+def start_copy(
+    ref: Ref, window: Sequence[Any], target: Ref, *, is_swizzled: bool, stop: Array | None = None
+) -> None:
     """Starts `target[...] = ref[window]`, with zeros for what lies past the end of an axis.
 
     A row of `ref` and of the window is a multiple of 16 bytes, and the window starts on one.
+
+    Args:
+      stop: Where the first axis ends, if that is sooner than its length says.
     """
     run = _PIECE_BYTES // ref.dtype.itemsize
     pieces = math.prod(target.shape) // run
     piece = [first + thread_index() for first in range(0, pieces, THREADS)]
+    ends = ref.shape[0] if stop is None else stop, *ref.shape[1:]
     places = [_place(window, own, run) for own in piece]
-    are_inside = [reduce(jnp.logical_and, map(jnp.less, place, ref.shape)) for place in places]
+    are_inside = [reduce(jnp.logical_and, map(jnp.less, place, ends)) for place in places]
     sources = [[jnp.where(ok, i, 0) for i in x] for x, ok in zip(places, are_inside, strict=True)]
     if gpu.is_simulated.value:
         return _copy_arrays(ref, sources, are_inside, target)

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.bounds import require_inside
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MATRIX, MMA_M, PER_ROW
@@ -62,32 +63,30 @@ def load_values(ref: Ref, rows: Array) -> Array:
 
 
 def load_elements(ref: Ref, places: Sequence[Array]) -> Array:
-    """`ref[places]`, for a matrix of indices on each of two axes. One past an end is clamped."""
-    rows, columns = (jnp.minimum(x, size - 1) for x, size in zip(places, ref.shape, strict=True))
+    """`ref[places]`, for a matrix of indices on each axis. One past an end is clamped."""
+    places = [jnp.minimum(x, size - 1) for x, size in zip(places, ref.shape, strict=True)]
     if gpu.is_simulated.value:
-        require_inside(ref, [rows, columns])
-        return ref[...][rows, columns]
+        require_inside(ref, places)
+        return ref[...][*places]
 
     @plgpu.inline_mgpu(
-        arg_types=(compat.read_only_ref(), MATRIX, MATRIX),
-        return_type=plgpu.ShapeDtypeStruct(rows.shape, ref.dtype, MATRIX),
+        arg_types=(compat.read_only_ref(), [MATRIX] * len(places)),
+        return_type=plgpu.ShapeDtypeStruct(places[0].shape, ref.dtype, MATRIX),
     )
-    def gather(_: Any, memref: Any, rows: Any, columns: Any) -> Any:
-        element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
+    def gather(_: Any, memref: Any, places: Any) -> Any:
+        element = memref.type.element_type
 
         def load(pairs: Any, i: int) -> Any:
-            row, column = (arith.extui(i64, vector.extract(pair, [], [i])) for pair in pairs)
-            offset = arith.addi(arith.muli(row, mgpu.c(ref.shape[1], i64)), column)
-            pointer = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
-            return llvm.load(element, pointer)
+            index = [vector.extract(pair, [], [i]) for pair in pairs]
+            return llvm.load(element, threads.element_pointer(memref, index))
 
         values = [
             vector.from_elements(ir.VectorType.get((2,), element), [load(pairs, i) for i in (0, 1)])
-            for pairs in zip(rows.registers.flat, columns.registers.flat, strict=True)
+            for pairs in zip(*(x.registers.flat for x in places), strict=True)
         ]
-        return compat.laid_out_like(rows, np.array(values, object), None)
+        return compat.laid_out_like(places[0], np.array(values, object), None)
 
-    return gather(ref, rows, columns)
+    return gather(ref, places)
 
 
 def store_rows(ref: Ref, rows: Array, value: Array) -> None:

@@ -235,9 +235,14 @@ def shared_address(memref: Any, offset: Any) -> Any:
 
 def address(memref: Any, index: Sequence[Any]) -> Any:
     """Inside `inline_mgpu`, the pointer to each thread's element. No index is negative."""
+    return element_pointer(memref, list(map(value_of, index)))
+
+
+def element_pointer(memref: Any, index: Sequence[Any]) -> Any:
+    """As `address`, from an int32 scalar for each axis."""
     i64, pointer = ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(memref)
-    for register, stride in zip(index, memref.type.get_strides_and_offset()[0], strict=True):
-        offset = arith.muli(arith.extui(i64, value_of(register)), mgpu.c(stride, i64))
+    for i, stride in zip(index, memref.type.get_strides_and_offset()[0], strict=True):
+        offset = arith.muli(arith.extui(i64, i), mgpu.c(stride, i64))
         pointer = mgpu.utils.getelementptr(pointer, [offset], _bits_of(memref))
     return pointer
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_ops.runtime.op import KERNEL_NAMES, Call, Kernel, Op
+from pallas_ops.runtime.op import KERNEL_NAMES, UNTRIED, Call, Kernel, Op
 
 Kind = Literal["pallas", "cuda", "triton", "xla", "interpret"]
 
@@ -19,8 +19,6 @@ Implementation = Kind | str
 
 Stage = Literal["trace", "explain", "compile", "export"]
 """When the choice is made. While a call is traced, the GPU that will run it is not yet known."""
-
-_UNTRIED = 'the kernel for it has never run on a GPU, so only implementation="pallas" picks it'
 
 _default = jax.make_user_context(None)
 
@@ -59,10 +57,16 @@ def implementation(name: Implementation | None) -> AbstractContextManager[Any]:
 def requested(op: Op, name: str | None) -> str | None:
     """The implementation that a call asks for, by its argument or by the enclosing default."""
     _check_name(op.name, name)
-    if name is not None or _default.value is None:
-        return name
-    choices = _default.value, _default.value.partition(":")[0]
-    return next((choice for choice in choices if _kernels(op, choice)), "xla")
+    return nearest(op, _default.value) if name is None else name
+
+
+def nearest(op: Op, name: str | None) -> str | None:
+    """The op's kernel of that name, or else its kind, or else the op's reference."""
+    if name is None:
+        return None
+    return next(
+        (choice for choice in (name, name.partition(":")[0]) if _kernels(op, choice)), "xla"
+    )
 
 
 def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Choice:
@@ -101,7 +105,7 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
             refusals.append(refusal)
             error = UnavailableError
         elif name is None and call.apply(kernel.is_untried, arrays):
-            refusals.append(_UNTRIED)
+            refusals.append(UNTRIED)
         elif refusal := _failure_to_load(kernel, stage):
             refusals.append(refusal)
         elif name is None:

@@ -136,6 +136,11 @@ def free_explicit_axes(mesh: Any) -> set[str]:
     return set(mesh.explicit_axes) - set(core.get_axis_env().explicit_mesh_axis_names)
 
 
+def varying_axes(x: Array) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` over which `x` varies."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
 def is_exporting(lowering_context: Any) -> bool:
     return lowering_context.module_context.lowering_parameters.for_export
 

@@ -1,16 +1,19 @@
 """The declaration of an op, and the description of one call to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
 
 from pallas_ops.runtime.axes import Axes, Labels
-from pallas_ops.runtime.gpu import FROM_AMPERE, Architectures
+from pallas_ops.runtime.gpu import FROM_AMPERE, HOPPER_ONLY, Architectures
 
 Objection = Callable[..., str | None]
 """A function of the reference's arguments, as shapes and dtypes, that gives a reason or None."""
+
+UNTRIED = 'the kernel for it has never run on a GPU, so only implementation="pallas" picks it'
 
 KERNEL_NAMES: set[str] = set()
 """The full name, such as "pallas:sm90", of every kernel that has been declared."""
@@ -68,6 +71,39 @@ class Kernel:
         return self.architectures.refusal(str(self)) or self.missing()
 
 
+def backward_kernels(run: Callable[..., Any], refuses: Objection) -> tuple[Kernel, ...]:
+    """The kernels of a backward op whose `run` first takes whether to use `wgmma`.
+
+    No GPU has run them, and the op's reference is no mere fallback, so by default it runs.
+    """
+
+    def loses(*arrays: Any, **options: Any) -> str:
+        return UNTRIED
+
+    return (
+        Kernel("pallas", partial(run, True), refuses, loses, architectures=HOPPER_ONLY),
+        Kernel("pallas", partial(run, False), refuses, loses),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """An op's backward pass, which `grad` runs in place of transposing the reference.
+
+    Attributes:
+      run: `run(arrays, saved, cotangents, *, implementation, **options)` returns the cotangents of
+        `arrays`, with None for those that have none. It calls ops, so that they choose their own
+        kernels, and `vmap`, sharding and `po.explain` work on it.
+      applies: Whether it takes a call, given the reference's arguments.
+      saves: The options with which the forward pass returns `saved`, starting with its own results.
+        With None, nothing is saved.
+    """
+
+    run: Callable[..., Any]
+    applies: Callable[..., bool] = always
+    saves: Mapping[str, Any] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """All that the runtime needs to know about an op.
@@ -87,6 +123,7 @@ class Op:
     axes: str | Callable[..., str]
     pad_with: tuple[int | None, ...] = ()
     name: str = ""
+    backward: Backward | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or self.reference.__name__)

@@ -16,7 +16,7 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_ops.runtime import choice, compat, gpu, sharding
+from pallas_ops.runtime import choice, compat, derivatives, gpu, sharding
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.op import Call, Kernel, Op, Operands
 from pallas_ops.runtime.padding import padded_reference, padding_of
@@ -87,20 +87,6 @@ def _result_types(*types: Any, call: Call) -> tuple[Sequence[Any], Any]:
         choice.choose(call, types, "cuda", "trace")  # Refuse now what no platform would accept.
     jaxpr = jax.make_jaxpr(trace)(*types)
     return [t.update(weak_type=False) for t in jaxpr.out_avals], jaxpr.effects
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    """The values come from the chosen implementation and the derivatives from the reference."""
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def reference(*values: Array) -> Sequence[Array]:
-        moved = dict(zip(moving, values, strict=True))
-        return padded_reference(call, *(moved.get(i, x) for i, x in enumerate(primals)))
-
-    _, result_tangents = jax.jvp(
-        reference, [primals[i] for i in moving], [tangents[i] for i in moving]
-    )
-    return op_p.bind(*primals, call=call), result_tangents
 
 
 def _vmap(
@@ -193,7 +179,7 @@ def _lower_choice(
     return results
 
 
-ad.primitive_jvps[op_p] = _jvp
+ad.primitive_jvps[op_p] = functools.partial(derivatives.jvp, op_p)
 batching.fancy_primitive_batchers[op_p] = _vmap
 mlir.register_lowering(op_p, functools.partial(_lower, platform=None))
 mlir.register_lowering(op_p, functools.partial(_lower, platform="cuda"), platform="cuda")

@@ -21,6 +21,7 @@ from pallas_ops.check.case import BF16, F32, Case
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.runtime.choice import UnavailableError
 from tests.compile.cards import SMEM_KIB, cards
+from tests.kernels.backward_cases import BACKWARD_CASES, WIDE_HEADS
 from tests.support import has_sm80, instructions, is_on_tensor_cores, is_pallas, launches
 
 pytestmark = [pytest.mark.compile, pytest.mark.usefixtures("gpus")]
@@ -100,6 +101,8 @@ def main(job, capability):
         labels = "e4m3 with scales", "3 of 256x200, FP8", "MXFP4, biases", "ragged 2/1 x 128, FP8"
         few = [*FIRST_CASES, *(next(case for case in CASES if x in case.label) for x in labels)]
         compile_pallas(few if job == "first" else CASES, capability, device)
+        for case in BACKWARD_CASES if job == "first" else [*BACKWARD_CASES, *WIDE_HEADS]:
+            assert instructions(compiled(case, "pallas", device))["pallas"] >= 1
         if importlib.util.find_spec("jax_triton"):
             compile_triton([(64, F32, True)], capability, device)
 

@@ -18,11 +18,12 @@ from pallas_ops.check.case import E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases as gemm
-from pallas_ops.moe.cases import gpt_oss, routed
+from pallas_ops.moe.cases import routed
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.runtime import gpu
 from pallas_ops.ternary import cases as ternary
 from pallas_ops.ternary import split_kv
+from tests.kernels.backward_cases import BACKWARD_CASES
 from tests.support import is_on_tensor_cores, ops, shared
 
 
@@ -148,7 +149,7 @@ LONG = [
     long(gemm.nvfp4_matmul, "sm80", 1, "", gemm.nvfp4_product(5, 2304, 64)),
     long(po.linear, "sm80", 1, "", gemm.linear_product(5, 1152, 64), residual=normal(5, 64)),
     long(po.grouped_matmul, "sm80", 1, "large groups", gemm.grouped(200, 2, 256, 128)),
-    long(po.fused_moe, "sm80", 1, "MXFP4", gpt_oss(9, 3, 2, 288)),
+    long(po.fused_moe, "sm80", 1, "", routed(9, 3, 2, 384, 64)),
     long(
         po.varlen_attention,
         "sm80",
@@ -164,7 +165,19 @@ LONG = [
         lengths=given(409, 37),
     ),
     long(po.mla_attention, "sm80", 1, "", latent(2, 5, pages=5), lengths=given(69, 7)),
-    long(po.dot_product_attention, "sm80", 2, "", padded(1, 70, 330, (1, 1), 128)),
+    long(
+        po.dot_product_attention,
+        "sm80",
+        2,
+        "",
+        padded(1, 70, 330, (1, 1), 128),
+        key_value_seq_lengths=given(325),
+    ),
+    *(
+        Long(name, count, case)
+        for case, count in BACKWARD_CASES.items()
+        for name in ("sm90", "sm80")
+    ),
 ]
 each_long = pytest.mark.parametrize("long", LONG, ids=str)
 
@@ -225,6 +238,7 @@ def test_the_triton_mainloop_in_tritons_interpreter():
 
 def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
     names = {case.op.__name__ for case in FIRST_CASES if is_on_tensor_cores(case)}
+    names |= {op.name for op in ops() if op.name.endswith("backward")}
     declared = {(op.name, k.name) for op in ops() for k in op.kernels if k.kind == "pallas"}
     covered = {(long.case.op.__name__, long.name) for long in LONG}
     assert {kernel for kernel in declared if kernel[0] in names} == covered
@@ -232,7 +246,8 @@ def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
 
 def _short_cases():
     firsts = {case.op.__name__: case for case in FIRST_CASES}
-    named = {(firsts[long.case.op.__name__], long.name) for long in LONG}
+    forward = (long for long in LONG if long.case not in BACKWARD_CASES)
+    named = {(firsts[long.case.op.__name__], long.name) for long in forward}
     # The fixture `kernel` adds "sm80".
     return sorted((pair for pair in named if pair[1] != "sm80"), key=str)
 

@@ -85,6 +85,7 @@ class OpWorkload:
       adjust: This changes the inputs that were drawn, on the host.
       is_right: This judges a contender by its name, the inputs, its results and the reference's.
       reference: The reference is timed under this name.
+      implementation: This names a kernel that the default would pass over.
     """
 
     case: Case
@@ -97,6 +98,7 @@ class OpWorkload:
     adjust: Callable[[Inputs], Inputs] = _same
     is_right: Callable[[str, Inputs, Any, Any], bool] = is_close
     reference: str = REFERENCE
+    implementation: str | None = None
 
     def __str__(self) -> str:
         return str(self.case)
@@ -111,8 +113,8 @@ class OpWorkload:
 
     def programs(self, baseline: ModuleType | None) -> dict[str, Callable[[], Any]]:
         case, types = self.case, self.case.types(self.rows)
-        functions = {OURS: case.function(None), self.reference: case.function("xla")}
-        if baseline:
+        functions = {OURS: case.function(self.implementation), self.reference: case.function("xla")}
+        if baseline and not self.implementation:
             op = next(c.op for c in baseline.check.cases.CASES if c.op.__name__ == self.subject)
             functions[BASELINE] = replace(case, op=op).function(None)
         lower = timing.lower_loop if self.clock is timing.IN_LOOP else timing.lower_repeatable
@@ -155,6 +157,12 @@ class OpWorkload:
         for peer in self.peers if with_peers else ():
             calls |= peer.calls(self.case.options | inputs)
         return calls
+
+
+def on_sm80(workload: OpWorkload, targets: Mapping[str, float]) -> OpWorkload:
+    """Returns the same call on the `mma.sync` kernel."""
+    case = replace(workload.case, label=f"{workload.case.label}, sm80")
+    return replace(workload, case=case, targets=targets, implementation="pallas:sm80")
 
 
 def fixed(values: Any) -> Random:

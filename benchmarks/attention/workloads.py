@@ -10,7 +10,7 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.attention import xla
-from benchmarks.ops import Form, OpWorkload, Peer, fixed
+from benchmarks.ops import Form, OpWorkload, Peer, fixed, on_sm80
 from pallas_ops.attention import cases
 from pallas_ops.check.case import F32, Case, Inputs
 
@@ -121,4 +121,5 @@ WORKLOADS = (
     _prefill("4096", [4096], (16, 16), 192, value_dim=128),
     _prefill("4096", [4096], (128, 128), 192, value_dim=128),
     _drop_in(4, 2048),
+    on_sm80(_prefill("4096", [4096], *_DECODER), {}),
 )

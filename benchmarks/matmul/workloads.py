@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_ops as po
-from benchmarks.ops import Form, OpWorkload, Peer
+from benchmarks.ops import Form, OpWorkload, Peer, on_sm80
 from pallas_ops.check.case import F16, Case, Inputs
 from pallas_ops.gemm import cases
 
@@ -50,6 +50,13 @@ def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> OpWorkload:
     return OpWorkload(case, tokens, targets, _in_bf16(weight))
 
 
+def _linear(name: str, stored: Callable[..., Any], tokens: int, k: int, n: int) -> OpWorkload:
+    arguments = partial(cases.linear_product, k=k, n=n, weight=stored(n, k))
+    case = Case(po.linear, f"{tokens} x {k} x {n}, {name}", arguments)
+    forms = _in_bf16(lambda inputs: inputs["weight"].dequantize(jnp.bfloat16).T)
+    return OpWorkload(case, tokens, forms=forms, implementation="pallas")
+
+
 WORKLOADS = (
     _marlin(1, _LARGE, "", {BF16: 2.9, HUMMING: 1}),
     _marlin(16, _LARGE, "", {BF16: 2.6, HUMMING: 1}),
@@ -66,4 +73,7 @@ WORKLOADS = (
     _nvfp4(16, _LARGE, {BF16: 2.2}),
     _nvfp4(4096, _LARGE, {}),
     _nvfp4(1, _SQUARE, {}),
+    *(_linear("FP8 blocks", cases.fp8, tokens, 7168, 4096) for tokens in (1, 16, 128, 4096)),
+    *(_linear("MXFP4", cases.mxfp4, tokens, *_LARGE) for tokens in (1, 16)),
+    *(on_sm80(_marlin(tokens, _LARGE, "", {}), {BF16: 2.5}) for tokens in (1, 16)),
 )

@@ -9,9 +9,9 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.moe import xla
-from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer
+from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, on_sm80
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
-from pallas_ops.gemm.cases import grouped
+from pallas_ops.gemm.cases import fp8, grouped, mxfp4
 from pallas_ops.moe import cases
 
 SGLANG = "SGLang"
@@ -83,6 +83,16 @@ def _layer(tokens: int, targets: Any) -> OpWorkload:
     return OpWorkload(case, tokens, targets, forms, _sglang("fused_moe"), 2 * touched * each)
 
 
+def _quantised(name: str, stored: Callable[..., Any], tokens: int) -> OpWorkload:
+    stacks = {
+        "gate_up": stored(_EXPERTS, 2 * _INNER, _WIDTH),
+        "down": stored(_EXPERTS, _WIDTH, _INNER),
+    }
+    floats = _layer(tokens, {}).case
+    case = Case(po.fused_moe, f"{tokens}, {name}", lambda rows: floats.arguments(rows) | stacks)
+    return OpWorkload(case, tokens, implementation="pallas")
+
+
 WORKLOADS = (
     *(_router(tokens, dtype, {XLA: 1}) for dtype in (F32, BF16) for tokens in (1, 4, 16)),
     _topk(64, 2),
@@ -96,4 +106,10 @@ WORKLOADS = (
     _layer(16, {COPY: 0.9, SGLANG: 1}),
     _layer(512, {}),
     _layer(4096, {SGLANG: 1}),
+    *(
+        _quantised(*kind, tokens)
+        for kind in [("FP8 blocks", fp8), ("MXFP4", mxfp4)]
+        for tokens in (1, 16, 4096)
+    ),
+    on_sm80(_layer(16, {}), {COPY: 0.8}),
 )

@@ -5,7 +5,7 @@ from pallas_ops.attention.api import merge_attention, varlen_attention
 from pallas_ops.attention.dot_product import dot_product_attention
 from pallas_ops.attention.paged_api import mla_attention, paged_attention
 from pallas_ops.gemm.api import grouped_matmul, linear, marlin_matmul, nvfp4_matmul
-from pallas_ops.linear_attention.api import causal_conv1d, gated_delta_rule, gated_rms_norm
+from pallas_ops.linear_attention.api import causal_conv1d, gated_delta_rule
 from pallas_ops.moe.api import (
     ExpertSort,
     fused_moe,
@@ -15,7 +15,14 @@ from pallas_ops.moe.api import (
     sort_by_expert,
     topk_softmax,
 )
-from pallas_ops.norm.api import add_layer_norm, add_rms_norm, dual_rms_norm, layer_norm, rms_norm
+from pallas_ops.norm.api import (
+    add_layer_norm,
+    add_rms_norm,
+    dual_rms_norm,
+    gated_rms_norm,
+    layer_norm,
+    rms_norm,
+)
 from pallas_ops.quant.api import (
     FP8Weight,
     MarlinWeight,

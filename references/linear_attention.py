@@ -14,6 +14,8 @@ from .batching import over_leading_axes
 CHUNK = 64
 """The tokens whose updates of a state are solved for together."""
 
+NORM_EPS = 1e-6
+
 _matmul = partial(jnp.matmul, precision="highest")
 
 
@@ -183,7 +185,7 @@ def causal_conv1d(
 
 
 def _unit(x: Array) -> Array:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + NORM_EPS)
 
 
 def _inverse_of_unit_lower(lower: Array, i: Array, j: Array) -> Array:

@@ -82,7 +82,12 @@ def is_pallas(case):
 
 
 def launches(case, rows):
-    """A sort of over 1,024 ids takes two, and a layer of experts has three more."""
+    """A sort of over 1,024 ids takes two, and a layer of experts has three more.
+
+    The delta rule needs its two chunked kernels only for more than a few tokens.
+    """
+    if case.op is po.gated_delta_rule:
+        return 3 if rows > 4 * (case.types(rows)["cu_seqlens"].size - 1) else 1
     if case.op not in (po.sort_by_expert, po.fused_moe):
         return 1
     return 1 + (case.types(rows)["ids"].size > 1024) + 3 * (case.op is po.fused_moe)
@@ -135,7 +140,7 @@ def golden_in_f32(file, case):
 def instructions(compiled):
     """How often a compiled program does each thing that costs time. A kernel goes by its kind,
     but for the one that follows attention to merge its KV splits."""
-    kinds = {"combine": "combine_splits"} | TARGETS
+    kinds = {"combine": "combine_splits", "empty": "AllocateBuffer"} | TARGETS
     entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
     names = [
         next((kind for kind, target in kinds.items() if target in line), match[1])
@@ -144,7 +149,7 @@ def instructions(compiled):
         for line in entry.splitlines()
         if (match := re.search(r" = .*? ([a-z][\w-]*)\(", line))
     ]
-    free = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant"}
+    free = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant", "empty"}
     return Counter(name for name in names if name not in free)
 
 

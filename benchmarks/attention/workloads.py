@@ -1,4 +1,4 @@
-"""Packed attention, beside FlashAttention-3, tokamax, cuDNN and plain JAX."""
+"""Packed attention, beside FlashAttention-3, tokamax, cuDNN and plain JAX, and linear attention."""
 
 import importlib.util
 from functools import partial
@@ -10,9 +10,11 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.attention import xla
-from benchmarks.ops import Form, OpWorkload, Peer, fixed, on_sm80
+from benchmarks.ops import COPY, Form, OpWorkload, Peer, fixed, least_bytes, on_sm80
 from pallas_ops.attention import cases
 from pallas_ops.check.case import F32, Case, Inputs
+from pallas_ops.linear_attention import cases as linear
+from pallas_ops.norm.cases import gated
 
 CUDNN, FA3, TOKAMAX, BANDED = "cuDNN", "FA3", "tokamax", "banded JAX"
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
@@ -97,6 +99,22 @@ def _drop_in(batch: int, tokens: int) -> OpWorkload:
     return OpWorkload(case, batch, {CUDNN: 1}, {CUDNN: Form(partial(cudnn, is_causal=True))})
 
 
+def _delta_rule(label: str, lengths: Any, targets: Any) -> OpWorkload:
+    def arguments(rows: int) -> Inputs:
+        inputs = linear.recurring(rows, (16, 32), 128, sequences=len(lengths))
+        return inputs | {"cu_seqlens": fixed(np.cumsum([0, *lengths]))}
+
+    states = 2 * len(lengths) * 32 * 128 * 128 * 4 if COPY in targets else None
+    case = Case(po.gated_delta_rule, label, arguments)
+    return OpWorkload(case, int(sum(lengths)), targets, bytes_moved=states, implementation="pallas")
+
+
+def _beside_the_rule(op: Any, arguments: Any) -> OpWorkload:
+    case = Case(op, "16384", arguments)
+    moved = least_bytes(case, 16384)
+    return OpWorkload(case, 16384, {COPY: 0.9}, bytes_moved=moved, implementation="pallas")
+
+
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
 _PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384)))
 
@@ -122,4 +140,10 @@ WORKLOADS = (
     _prefill("4096", [4096], (128, 128), 192, value_dim=128),
     _drop_in(4, 2048),
     on_sm80(_prefill("4096", [4096], *_DECODER), {}),
+    _delta_rule("4096", [4096], {}),
+    _delta_rule("prompts", _PROMPTS, {}),
+    _delta_rule("a step of 1", [1], {}),
+    _delta_rule("a step of 32", [1] * 32, {COPY: 0.95}),
+    _beside_the_rule(po.causal_conv1d, lambda n: linear.convolved(n, 8192)),
+    _beside_the_rule(po.gated_rms_norm, lambda n: gated(n, 32, 128)),
 )

@@ -17,6 +17,7 @@ from pallas_ops.moe import cases
 SGLANG = "SGLang"
 _ROUTED, _K = 256, 8
 _EXPERTS, _WIDTH, _INNER = 128, 2048, 768
+_FORMATS: dict[str, Callable[..., Any]] = {"FP8 blocks": fp8, "MXFP4": mxfp4}
 
 
 def _sglang(function: str, **options: Any) -> list[Peer]:
@@ -106,10 +107,6 @@ WORKLOADS = (
     _layer(16, {COPY: 0.9, SGLANG: 1}),
     _layer(512, {}),
     _layer(4096, {SGLANG: 1}),
-    *(
-        _quantised(*kind, tokens)
-        for kind in [("FP8 blocks", fp8), ("MXFP4", mxfp4)]
-        for tokens in (1, 16, 4096)
-    ),
+    *(_quantised(*kind, tokens) for kind in _FORMATS.items() for tokens in (1, 16, 4096)),
     on_sm80(_layer(16, {}), {COPY: 0.8}),
 )

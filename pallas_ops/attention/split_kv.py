@@ -22,11 +22,10 @@ from pallas_ops.attention.query_tiles import QueryTile, repeated
 from pallas_ops.attention.softmax import WarpSoftmax
 from pallas_ops.attention.variant import LOG2_E
 from pallas_ops.mosaic import threads
-from pallas_ops.mosaic.launch import ceil_div, launch, split_index
+from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.threads import LANES, WARPS
-from pallas_ops.runtime import compat
 
 FEWEST_KEYS, MOST_SPLITS = 128, 64
 """With fewer keys in a split, or more splits, combining takes longer than splitting saves."""
@@ -102,12 +101,11 @@ class SplitKV:
         """Fills in, in place, the rows of `results` that were split."""
         if not partials:
             return list(results)
-        tiles, partials, results = compat.unsliced((tiles, partials, list(results)))
         chunks = pl.cdiv(results[0].shape[1], LANES * _RUN)
         blocks_each = min(pl.cdiv(self.tile_m * chunks, 8 * WARPS), 4)
 
-        def kernel(block: Array, inputs: Any, no_results: Any) -> None:
-            tiles, partials, results = inputs
+        def kernel(block: Array, inputs: Any, *results: Ref) -> None:
+            tiles, partials = inputs
             index, own = split_index(block, blocks_each)
             slot, kv_head = split_index(index, self.gqa.kv_heads)
             tile = QueryTile.read(tiles, slot)
@@ -133,17 +131,9 @@ class SplitKV:
                 for lse in results[1:]:
                     threads.write(lse, [index], softmax.log_sum_exp(), exists & (column == 0))
 
-        def update(refs: Sequence[Ref]) -> None:
-            launch(
-                "combine_splits",
-                kernel,
-                blocks=len(partials[1]) // self.tile_m * blocks_each,
-                inputs=(tiles, partials, refs),
-                result_types=[],
-                by_thread=True,
-            )
-
-        return pl.run_state(update)(results)
+        blocks = len(partials[1]) // self.tile_m * blocks_each
+        options: dict[str, Any] = {"blocks": blocks, "inputs": (tiles, partials), "by_thread": True}
+        return list(launch_in_place("combine_splits", kernel, updated=results, **options))
 
     def _merged(
         self,

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_ops.linear_attention import conv, delta_rule
 from pallas_ops.references import linear_attention as references
-from pallas_ops.references import norm as norm_references
-from pallas_ops.runtime import Check, Implementation, Op, dispatch
+from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS
+from pallas_ops.runtime.op import untried
 
 _DELTA_RULE = Op(
     references.gated_delta_rule,
-    (),
+    (Kernel("pallas", delta_rule.gated_delta_rule, delta_rule.refuses, untried),),
     axes="...nHd, ...nHd, ...nHe, ...nH, ...nH, ...c, ...sHde!, ...b, ...b -> ...nHe, ...sHde",
 )
 
@@ -71,7 +72,7 @@ def gated_delta_rule(
 
 _CONV = Op(
     references.causal_conv1d,
-    (),
+    (Kernel("pallas", conv.causal_conv1d, conv.refuses, untried),),
     axes="...nC, Cw, ...c, ...sCk!, ...b, ...b, C -> ...nC, ...sCk",
 )
 
@@ -115,38 +116,6 @@ def causal_conv1d(
         *_states(check, cu_seqlens, state, slots, fresh, x.shape[:-2], own, dtypes),
         None if bias is None else check.floats("bias", bias, shape=[channels]),
         activation=check.one_of("activation", activation, ("silu", "identity")),
-        implementation=implementation,
-    )
-
-
-_GATED_NORM = Op(norm_references.gated_rms_norm, (), axes="...d, ...d, d -> ...d")
-
-
-def gated_rms_norm(
-    x: ArrayLike,
-    gate: ArrayLike,
-    weight: ArrayLike,
-    *,
-    eps: float = 1e-6,
-    activation: str = "silu",
-    implementation: Implementation | None = None,
-) -> Array:
-    """`rms_norm(x, weight) * activation(gate)`, rounded once.
-
-    Args:
-      x: `[..., D]`, as are `gate` and the result.
-      weight: `[D]`. It has no offset, even in models whose other norms do.
-      activation: "silu" or "sigmoid".
-    """
-    check = Check("gated_rms_norm")
-    x = check.floats("x", x)
-    return dispatch(
-        _GATED_NORM,
-        x,
-        check.floats("gate", gate, shape=x.shape),
-        check.floats("weight", weight, shape=x.shape[-1:]),
-        eps=check.number("eps", eps, at_least=0),
-        activation=check.one_of("activation", activation, ("silu", "sigmoid")),
         implementation=implementation,
     )
 

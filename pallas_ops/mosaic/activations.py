@@ -28,9 +28,13 @@ _LOG2_NORMAL_TAIL = (
 )
 
 
-def _over_one_plus_exp2(x: Array, exponent: Array) -> Array:
+def _over_one_plus_exp2(x: Array | float, exponent: Array) -> Array:
     root = lax.rsqrt(1 + lax.exp2(exponent))
     return x * root * root
+
+
+def sigmoid(x: Array) -> Array:
+    return _over_one_plus_exp2(1.0, x * -_LOG2_E)
 
 
 def silu(x: Array) -> Array:

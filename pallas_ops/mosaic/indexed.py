@@ -89,6 +89,23 @@ def load_elements(ref: Ref, places: Sequence[Array]) -> Array:
     return gather(ref, places)
 
 
+def store_elements(ref: Ref, places: Sequence[Array], value: Array) -> None:
+    """`ref[places] = value`, for a matrix of indices on each axis, all distinct and in range."""
+    if gpu.is_simulated.value:
+        require_inside(ref, places)
+        ref[...] = ref[...].at[*places].set(value)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, [MATRIX] * len(places)))
+    def scatter(_: Any, memref: Any, value: Any, places: Any) -> None:
+        for pairs in zip(*(x.registers.flat for x in (value, *places)), strict=True):
+            for i in 0, 1:
+                element, *index = (vector.extract(pair, [], [i]) for pair in pairs)
+                llvm.store(element, threads.element_pointer(memref, index))
+
+    scatter(ref, value, list(places))
+
+
 def store_rows(ref: Ref, rows: Array, value: Array) -> None:
     """`ref[rows] = value`, for one value a row, or as many columns of it as `ref` has.
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.mosaic.refs import Ref
@@ -72,6 +73,21 @@ def launch(
             **axes,
         )(*arrays)
     return jax.tree.unflatten(result_tree, results)
+
+
+def launch_in_place(
+    name: str, body: Callable[..., None], *, inputs: Any, updated: Sequence[Array], **options: Any
+) -> Sequence[Array]:
+    """Runs `body(block, inputs, *updated, *shared)` as `launch` does, and returns `updated`."""
+    inputs, updated = compat.unsliced((inputs, list(updated)))
+
+    def kernel(block: Array, refs: Any, no_results: Any, *shared: Ref) -> None:
+        body(block, refs[0], *refs[1], *shared)
+
+    def update(refs: Sequence[Ref]) -> None:
+        launch(name, kernel, inputs=(inputs, refs), result_types=[], **options)
+
+    return pl.run_state(update)(updated)
 
 
 def _check_interpreter_threads() -> None:

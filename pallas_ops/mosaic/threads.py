@@ -216,6 +216,34 @@ def write(ref: Ref, index: Index, value: Register | int, where: Register | None 
     _update(ref, index, value, where, "set")
 
 
+def write_run(
+    ref: Ref, index: Index, values: Sequence[Register], where: Register | None = None
+) -> None:
+    """Writes `values` from `index` on, which is a multiple of their number into the array."""
+    *leading, last = index = list(map(each, index))
+    where, values = each(True if where is None else where), [x.astype(ref.dtype) for x in values]
+    if gpu.is_simulated.value:
+        places = *leading, last + jnp.arange(len(values))[:, None]
+        require_inside(ref, places, where)
+        places = tuple(jnp.where(where, i, n) for i, n in zip(places, ref.shape, strict=True))
+        ref[...] = ref[...].at[places].set(jnp.stack(values), mode="drop")
+        return
+    size = math.gcd(len(values), 16 // ref.dtype.itemsize)
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), [LAYOUT] * ref.ndim, [LAYOUT] * len(values), LAYOUT)
+    )
+    def scatter(_: Any, memref: Any, index: Any, values: Any, where: Any) -> None:
+        first, element = address(memref, index), memref.type.element_type
+        with mgpu.when(value_of(where)):
+            for i, own in enumerate(itertools.batched(map(value_of, values), size)):
+                run = vector.from_elements(ir.VectorType.get((size,), element), own)
+                pointer = mgpu.utils.getelementptr(first, [i * size], element)
+                llvm.store(run, pointer, alignment=size * ref.dtype.itemsize)
+
+    scatter(ref, index, values, where)
+
+
 def add(ref: Ref, index: Index, value: Register | int, where: Register | None = None) -> None:
     """`ref[index] += value` atomically, for int32 in shared memory."""
     _update(ref, index, value, where, "add")

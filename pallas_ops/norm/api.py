@@ -6,6 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_ops.norm import kernels
 from pallas_ops.references import norm as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
+from pallas_ops.runtime.op import untried
 
 _RMS_NORM = Op(
     references.rms_norm,
@@ -217,5 +218,41 @@ def add_layer_norm(
         eps=check.number("eps", eps, at_least=0),
         num_rows=num_rows,
         out=out,
+        implementation=implementation,
+    )
+
+
+_GATED_NORM = Op(
+    references.gated_rms_norm,
+    (Kernel("pallas", kernels.gated_rms_norm, kernels.unsupported, untried),),
+    axes="...d, ...d, d -> ...d",
+)
+
+
+def gated_rms_norm(
+    x: ArrayLike,
+    gate: ArrayLike,
+    weight: ArrayLike,
+    *,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    implementation: Implementation | None = None,
+) -> Array:
+    """`rms_norm(x, weight) * activation(gate)`, rounded once.
+
+    Args:
+      x: `[..., D]`, as are `gate` and the result.
+      weight: `[D]`. It has no offset, even in models whose other norms do.
+      activation: "silu" or "sigmoid".
+    """
+    check = Check("gated_rms_norm")
+    x = check.floats("x", x)
+    return dispatch(
+        _GATED_NORM,
+        x,
+        check.floats("gate", gate, shape=x.shape),
+        check.floats("weight", weight, shape=x.shape[-1:]),
+        eps=check.number("eps", eps, at_least=0),
+        activation=check.one_of("activation", activation, ("silu", "sigmoid")),
         implementation=implementation,
     )

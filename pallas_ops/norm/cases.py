@@ -3,7 +3,14 @@
 from typing import Any
 
 from pallas_ops.check.case import BF16, F16, F32, Case, most_of, normal
-from pallas_ops.norm.api import add_layer_norm, add_rms_norm, dual_rms_norm, layer_norm, rms_norm
+from pallas_ops.norm.api import (
+    add_layer_norm,
+    add_rms_norm,
+    dual_rms_norm,
+    gated_rms_norm,
+    layer_norm,
+    rms_norm,
+)
 
 
 def rms(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
@@ -32,6 +39,11 @@ def add_layer(rows: int, width: int, dtype: Any = BF16, **more: Any) -> dict[str
     return layer(rows, width, dtype, residual=normal(rows, width, dtype=dtype)) | more
 
 
+def gated(*shape: int, dtype: Any = BF16, **more: Any) -> dict[str, Any]:
+    rows = normal(*shape, dtype=dtype)
+    return rms(shape[0], shape[-1], dtype) | {"x": rows, "gate": rows} | more
+
+
 CASES = (
     Case(rms_norm, "4096 bf16", lambda n: rms(n, 4096)),
     Case(rms_norm, "7168 f16", lambda n: rms(n, 7168, F16)),
@@ -50,6 +62,10 @@ CASES = (
     Case(dual_rms_norm, "128+64 f16", lambda n: dual(n, (128, 64), F16, eps=1e-5)),
     Case(
         dual_rms_norm, "256+128 f32 padded", lambda n: dual(n, (256, 128), F32, num_rows=most_of(n))
+    ),
+    Case(gated_rms_norm, "4 heads of 128", lambda n: gated(n, 4, 128)),
+    Case(
+        gated_rms_norm, "200 f32, sigmoid", lambda n: gated(n, 200, dtype=F32, activation="sigmoid")
     ),
     Case(layer_norm, "4096 bf16", lambda n: layer(n, 4096)),
     Case(layer_norm, "768 f32 to f16", lambda n: layer(n, 768, F32, bias=None, out_dtype=F16)),

@@ -7,6 +7,7 @@ from typing import Any
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_ops.mosaic import activations
 from pallas_ops.mosaic.rowwise import Block, BySweep, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small, vector_length
 from pallas_ops.references.norm import sum_dtype
@@ -54,6 +55,15 @@ def rms_norm(
     x: Array, weight: Array, *, eps: float, weight_offset: float, padding: Padding
 ) -> tuple[Array, ...]:
     return map_rows("rms_norm", padding, _rms_norm_map(x, weight, eps, weight_offset))
+
+
+def gated_rms_norm(x: Array, gate: Array, weight: Array, *, eps: float, activation: str) -> Array:
+    def body(block: Block, x: Rows, gate: Rows, weight: Columns) -> Array:
+        opening = activations.silu if activation == "silu" else activations.sigmoid
+        return opening(block.load(gate)) * _rms_norm(block, block.load(x), weight, eps, 0)
+
+    job = RowMap(body, [Rows(x), Rows(gate), Columns(weight)], [Rows.like(x)], _whole_rows(x))
+    return map_rows("gated_rms_norm", Padding(None, (None,)), job)[0]
 
 
 def dual_rms_norm(

@@ -71,18 +71,16 @@ class Kernel:
         return self.architectures.refusal(str(self)) or self.missing()
 
 
+def untried(*arrays: Any, **options: Any) -> str:
+    """`Kernel.loses` for one that no GPU has run, where the reference is no mere fallback."""
+    return UNTRIED
+
+
 def backward_kernels(run: Callable[..., Any], refuses: Objection) -> tuple[Kernel, ...]:
-    """The kernels of a backward op whose `run` first takes whether to use `wgmma`.
-
-    No GPU has run them, and the op's reference is no mere fallback, so by default it runs.
-    """
-
-    def loses(*arrays: Any, **options: Any) -> str:
-        return UNTRIED
-
+    """The kernels of a backward op whose `run` first takes whether to use `wgmma`."""
     return (
-        Kernel("pallas", partial(run, True), refuses, loses, architectures=HOPPER_ONLY),
-        Kernel("pallas", partial(run, False), refuses, loses),
+        Kernel("pallas", partial(run, True), refuses, untried, architectures=HOPPER_ONLY),
+        Kernel("pallas", partial(run, False), refuses, untried),
     )
 
 

@@ -33,7 +33,12 @@ from tests.support import (
 
 pytestmark = pytest.mark.compile
 
+ON_REQUEST = po.router_gemm, po.linear, po.gated_rms_norm, po.causal_conv1d, po.gated_delta_rule
+"""By default, these leave their cases to XLA."""
+
 PREPARED = {
+    "causal_conv1d": (6, 1),  # The runs and their chunks.
+    "gated_delta_rule": (9, 700),  # Those, the gates by chunk, and what is solved for each chunk.
     "sample": (1, 8),  # Its uniforms.
     "marlin_matmul 192x200 f16, act-order": (2, 900),  # The reordered x, and the padded result.
     "add_type_rows": (3, 16),  # Each row's type.
@@ -82,7 +87,7 @@ def assert_one_launch(case, rows, program):
 
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
-    is_default = case.kernel != "triton" and case.op not in (po.router_gemm, po.linear)
+    is_default = case.kernel != "triton" and case.op not in ON_REQUEST
     is_default &= not any(isinstance(x, QuantizedWeight) for x in case.arguments(1).values())
     rows = (
         256 if "page_table" in case.arguments(1) or case.op is po.dot_product_attention else 16384

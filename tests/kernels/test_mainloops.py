@@ -18,6 +18,7 @@ from pallas_ops.check.case import E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases as gemm
+from pallas_ops.linear_attention.cases import recurring
 from pallas_ops.moe.cases import routed
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.runtime import gpu
@@ -43,7 +44,7 @@ def given(*values):
 
 
 def long(op, name, pipelines, label, arguments, **more):
-    averages = op.__name__.endswith(("attention", "moe")) or "norm" in label
+    averages = op.__name__.endswith(("attention", "moe", "rule")) or "norm" in label
     case = Case(op, label, lambda _: arguments | more, rounds_weights=averages)
     return Long(name, pipelines, case)
 
@@ -173,6 +174,14 @@ LONG = [
         padded(1, 70, 330, (1, 1), 128),
         key_value_seq_lengths=given(325),
     ),
+    long(
+        po.gated_delta_rule,
+        "sm80",
+        1,
+        "",
+        recurring(390, (1, 1), 64, sequences=2),
+        cu_seqlens=given(0, 387, 390),
+    ),
     *(
         Long(name, count, case)
         for case, count in BACKWARD_CASES.items()
@@ -238,7 +247,7 @@ def test_the_triton_mainloop_in_tritons_interpreter():
 
 def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
     names = {case.op.__name__ for case in FIRST_CASES if is_on_tensor_cores(case)}
-    names |= {op.name for op in ops() if op.name.endswith("backward")}
+    names |= {op.name for op in ops() if op.name.endswith(("backward", "rule"))}
     declared = {(op.name, k.name) for op in ops() for k in op.kernels if k.kind == "pallas"}
     covered = {(long.case.op.__name__, long.name) for long in LONG}
     assert {kernel for kernel in declared if kernel[0] in names} == covered

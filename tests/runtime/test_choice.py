@@ -165,9 +165,10 @@ def test_a_name_that_the_op_lacks_is_refused_with_those_that_it_has():
 
 
 def test_explain_answers_for_a_card_that_is_not_there():
-    [hopper], [ampere] = (po.explain(decode, arch=arch) for arch in ("sm_90a", "sm_80"))
-    assert (hopper.kernel, hopper.architectures) == ("pallas:sm80_decode", "sm_90")
-    assert (ampere.kernel, ampere.is_fallback) == (None, True)
-    assert "this GPU has 8.0" in ampere.reason
+    [ampere], [turing] = (po.explain(decode, arch=arch) for arch in ("sm_80", "sm_75"))
+    assert (ampere.kernel, ampere.architectures) == ("pallas:sm80_decode", "sm_80+")
+    assert po.explain(decode, arch="sm_90a")[0].kernel == "pallas:sm80_decode"
+    assert (turing.kernel, turing.is_fallback) == (None, True)
+    assert "this GPU has 7.5" in turing.reason
     with pytest.raises(ValueError, match="arch must name an architecture"):
         po.explain(lambda: decode(), arch="hopper")

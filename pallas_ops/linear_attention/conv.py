@@ -1,0 +1,118 @@
+"""The causal convolution. A thread slides along a chunk of tokens with a few channels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_ops.linear_attention.scheduler import Chunks, Runs
+from pallas_ops.mosaic import activations, threads
+from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.registers import THREADS, Register, thread_index
+
+_CHUNK, _AT_ONCE, _MOST_TAPS = 32, 4, 8
+
+type _Token = Sequence[Register]
+"""A thread's channels of one token."""
+
+
+def refuses(x: Array, weight: Array, *others: Any, **options: Any) -> str | None:
+    if x.shape[-2] >= 2**30:
+        return "the kernel takes fewer than 2**30 tokens"
+    return (
+        None if 2 <= weight.shape[1] <= _MOST_TAPS else f"the kernel takes 2 to {_MOST_TAPS} taps"
+    )
+
+
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    cu_seqlens: Array,
+    state: Array,
+    slots: Array | None,
+    fresh: Array | None,
+    bias: Array | None,
+    *,
+    activation: str,
+) -> tuple[Array, Array]:
+    """Only a sequence's first chunk reads its state, so that chunk also writes the new one."""
+    (channels, taps), rows = weight.shape, x.reshape(-1, x.shape[-1])
+    runs, kept = Runs.of(cu_seqlens, x.shape[-2], state.shape[-3], slots, fresh), taps - 1
+    counts = jnp.maximum(ceil_div(runs.length, _CHUNK), 1)
+    chunks = Chunks.of(counts, _CHUNK, len(rows) // _CHUNK + len(counts))
+    vector = math.gcd(channels, 16 // x.dtype.itemsize)
+    across = pl.cdiv(channels, THREADS * vector)
+
+    def kernel(block: Array, inputs: Any, y: Ref, state: Ref) -> None:
+        (x, weight, bias, runs, chunks), (number, part) = inputs, split_index(block, across)
+        run, first = runs.at(chunks.run[number]), chunks.position[number]
+        own = (part * THREADS + thread_index()) * vector
+        exists, channel = own < channels, jnp.minimum(own, channels - vector)
+        slot, count = jnp.maximum(run.slot, 0), jnp.clip(run.length - first, 0, _CHUNK)
+
+        def token(position: Array) -> _Token:
+            row = jnp.clip(run.start + position, 0, len(rows) - 1)
+            return threads.read_run(x, [row, channel], vector)
+
+        def inputs_before(position: Array, old: Sequence[_Token]) -> list[_Token]:
+            """Those that come before the sequence are in the `old` state."""
+            found = [token(position - kept + i) for i in range(kept)]
+            for i, j in itertools.combinations_with_replacement(range(kept), 2):
+                found[i] = _where(position + i == j, old[j], found[i])
+            return found
+
+        def convolve() -> None:
+            weights = threads.read_run(weight, [channel * taps], vector * taps)
+            start = None if bias is None else threads.read_run(bias, [channel], vector)
+
+            def result(window: Sequence[_Token], i: int) -> Register:
+                terms = [own[i] * weights[i * taps + j] for j, own in enumerate(window)]
+                return activations.BY_NAME[activation](
+                    threads.total([*(start or ())[i : i + 1], *terms])
+                )
+
+            def step(i: Array, before: list[_Token]) -> list[_Token]:
+                window = before + [token(first + i * _AT_ONCE + j) for j in range(_AT_ONCE)]
+                for j in range(_AT_ONCE):
+                    values = [result(window[j : j + taps], c) for c in range(vector)]
+                    store(i * _AT_ONCE + j, _where(run.slot >= 0, values, zeros))
+                return window[_AT_ONCE:]
+
+            stored = threads.read_run(state, [slot, channel * kept], vector * kept)
+            old = [_where(run.is_fresh == 0, stored[j::kept], zeros) for j in range(kept)]
+            lax.fori_loop(0, ceil_div(count, _AT_ONCE), step, inputs_before(first, old))
+
+            @pl.when((first == 0) & run.writes_state)
+            def _() -> None:
+                by_channel = zip(*inputs_before(run.length, old), strict=True)
+                threads.write_run(
+                    state, [slot, channel * kept], [*itertools.chain(*by_channel)], exists
+                )
+
+        def store(index: Array, values: _Token) -> None:
+            is_real = exists & threads.each(index < count)
+            threads.write_run(y, [run.start + first + index, channel], values, is_real)
+
+        zeros = [threads.each(0.0)] * vector
+        pl.when((count > 0) | (first == 0))(convolve)
+
+    y, pools = launch_in_place(
+        "causal_conv1d",
+        kernel,
+        blocks=len(chunks.run) * across,
+        inputs=(rows, weight.ravel(), bias, runs, chunks),
+        updated=(lax.empty(rows.shape, x.dtype), state.reshape(-1, channels * kept)),
+        by_thread=True,
+    )
+    return y.reshape(x.shape), pools.reshape(state.shape)
+
+
+def _where(condition: Array, chosen: _Token, otherwise: _Token) -> _Token:
+    return [
+        jnp.where(threads.each(condition), *pair) for pair in zip(chosen, otherwise, strict=True)
+    ]

@@ -67,7 +67,7 @@ def mesh(request, h100s):
     return Mesh(np.array(h100s), ("model",), axis_types=(request.param,))
 
 
-@pytest.mark.filterwarnings("ignore:.*(does not read|takes experts in):pallas_ops.FallbackWarning")
+@pytest.mark.filterwarnings("ignore:.*never run on a GPU:pallas_ops.FallbackWarning")
 @pytest.mark.parametrize(
     ("kind", "has_experts", "mesh"),
     [
@@ -88,6 +88,14 @@ def test_a_layer_has_two_all_reduces_and_nothing_else(kind, has_experts, mesh):
     assert Counter(re.findall(pattern, program.as_text())) == {"all-reduce": 2}
     assert instructions(program)["pallas"] >= 2
     assert not any(row.gathers for row in po.explain(layer, *given, platform="cuda"))
+
+
+def test_quantised_experts_stay_split_on_their_kernel(h100s):
+    given = arguments(Mesh(np.array(h100s), ("model",)), "mxfp4", True)
+    with po.implementation("pallas"):
+        text = jax.jit(layer, donate_argnums=2).lower(*given).compile().as_text()
+    assert "moe_gate_up" in text
+    assert re.findall(r" (all-\w+)(?:-start)?\(", text) == ["all-reduce"] * 2
 
 
 def test_fewer_key_heads_than_devices_leave_the_cache_alone(h100s):

@@ -16,7 +16,7 @@ POOL = {
     "slots": np.array([3, 0, 5, -1, 9, 3, 1, 6]),
     "fresh": np.array([0, 1, 0, 0, 1, 0, 1, 1], bool),
 }
-"""The sequences go on, start on NaN, go on, are skipped twice, are empty twice, and start on NaN."""
+"""Two sequences go on, two start on NaN, two are skipped, and of two empty ones one is fresh."""
 
 
 def both(op, inputs, kernel):

@@ -15,8 +15,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
-from pallas_ops.gemm import dense
-from pallas_ops.moe import layer
 from pallas_ops.runtime import Kernel, choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
@@ -254,15 +252,7 @@ TYPES = {"floats": lambda w: w.astype(jnp.bfloat16)} | QUANTIZERS
 with_a_stand_in = pytest.mark.parametrize("shard_shapes", [True], indirect=True)
 
 
-@pytest.fixture
-def every_kernel_takes_every_type(monkeypatch):
-    monkeypatch.setitem(dense._FORMATS, po.FP8Weight, None)
-    monkeypatch.setitem(dense._FORMATS, po.MXFP4Array, None)
-    monkeypatch.setattr(layer, "refuses_quantized", lambda *_: None)
-
-
 @with_a_stand_in
-@pytest.mark.usefixtures("every_kernel_takes_every_type")
 @pytest.mark.parametrize("kind", TYPES)
 def test_an_mlp_adds_its_bias_and_its_residual_once(kind, mesh, shard_shapes):
     def mlp(x, gate, up, down, bias, **options):
@@ -280,7 +270,6 @@ def test_an_mlp_adds_its_bias_and_its_residual_once(kind, mesh, shard_shapes):
 
 
 @with_a_stand_in
-@pytest.mark.usefixtures("every_kernel_takes_every_type")
 @pytest.mark.parametrize("kind", ["floats", "int4", "nvfp4", "fp8 blocks"])
 def test_experts_split_by_number_and_by_inner_width(kind, mesh, shard_shapes):
     def moe(x, gate, up, down, bias, **options):

@@ -101,6 +101,16 @@ _CHAIN = Case(po.verify_chain_sampling, "", partial(_chains, has_draft=False), k
 _WITH_DRAFT = replace(_CHAIN, label="with draft_probs", arguments=partial(_chains, has_draft=True))
 _top_k = partial(_filtering, label="top-k 50, top-p 0.9", top_k=50, top_p=0.9)
 
+
+def _on_request(op: Any, arguments: Callable[[int], Inputs]) -> Iterator[OpWorkload]:
+    for batch in BATCHES:
+        case, targets = Case(op, f"batch {batch}", arguments, "cuda"), {XLA: 3 if batch > 1 else 1}
+        judge, name = partial(_is_plausible, case), f"{XLA}, reference"
+        yield OpWorkload(
+            case, batch, targets, is_right=judge, reference=name, implementation="cuda"
+        )
+
+
 WORKLOADS = (
     *_at_each_batch(_CHAIN, xla.CHAIN, {1: 2, 64: 3}),
     *_at_each_batch(_WITH_DRAFT, xla.CHAIN, {1: 2, 64: 3}),
@@ -115,4 +125,7 @@ WORKLOADS = (
     *_at_each_batch(
         Case(po.verify_chain_greedy, "", partial(cases.matches, length=DRAFTS + 1), "cuda"), {}
     ),
+    *_on_request(po.verify_chain_rejection, lambda n: cases.drafted(n, DRAFTS + 1, VOCABULARY)),
+    *_on_request(po.verify_tree_greedy, lambda n: cases.matched_trees(n, 16)),
+    *_on_request(po.verify_tree_sampling, lambda n: cases.trees(n, 16, VOCABULARY)),
 )

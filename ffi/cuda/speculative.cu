@@ -2,47 +2,9 @@
 
 #include <optional>
 
-#include "draw.cuh"
-#include "handler.cuh"
+#include "verify.cuh"
 
 namespace {
-
-// The candidates of every row, and where their verdicts go.
-struct Chains {
-  const int* candidates;
-  const int* flat_index;
-  int* tokens;
-  int* accept_index;
-  int* num_accepted;
-  int length;
-  int fill;
-
-  __device__ int draft(int64_t row, int position) const {
-    return candidates[row * length + position + 1];
-  }
-
-  // A whole warp counts the drafts before the first that `accepts(position)` does not.
-  template <class Accepts>
-  __device__ int count_accepted(Accepts accepts) const {
-    for (int start = 0;; start += kWarpSize) {
-      const int position = start + lane_index();
-      const unsigned stops = __ballot_sync(kAllLanes, position >= length - 1 || !accepts(position));
-      if (stops) return start + __ffs(stops) - 1;
-    }
-  }
-
-  // A whole warp writes a row's verdict, all but its final token.
-  __device__ void write_accepted(int64_t row, int accepted) const {
-#pragma unroll 1
-    for (int i = lane_index(); i < length; i += kWarpSize) {
-      const int64_t at = row * length + i;
-      const int index = i <= accepted ? flat_index[at] : fill;
-      if (i != accepted) tokens[at] = i < accepted ? draft(row, i) : fill;
-      accept_index[at] = index;
-    }
-    if (lane_index() == 0) num_accepted[row] = accepted;
-  }
-};
 
 __global__ void verify_chain_greedy(Chains chains, const int* target_tokens, int64_t rows) {
   const int64_t row = int64_t{blockIdx.x} * kWarps + warp_index();
@@ -64,8 +26,9 @@ struct Distributions {
   float threshold_acc;
 };
 
-// What the final token is drawn from: `max(target - draft, 0)`, less the rejected token.
-template <bool kHasDraft>
+// What the final token is drawn from: `max(target - draft, 0)`, less the rejected token. With
+// `kIsMass`, an entry of `draft` that is NaN or negative counts as 0.
+template <bool kHasDraft, bool kIsMass = false>
 struct Residual {
   const float* target;
   const float* draft;  // Or null.
@@ -78,7 +41,7 @@ struct Residual {
     if (kHasDraft && draft) {
       const Values<kCount> drafted = Row<const float>{draft, size}.load<kCount>(first);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) x.at[i] -= drafted.at[i];
+      for (int i = 0; i < kCount; ++i) x.at[i] -= kIsMass ? fmaxf(drafted.at[i], 0) : drafted.at[i];
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -117,44 +80,41 @@ __global__ void __launch_bounds__(kThreads, kHasDraft ? 2 : 4)
 
   if (team::warp() == team::warps() - 1) chains.write_accepted(row, accepted);
 
-  mailbox.await_team();
-  Pick segment;
-#pragma unroll 1
-  for (bool is_retry = false;; is_retry = true) {
-    segment = sum_and_pick_segment(residual, true, uniform_final, mailbox);
-    if (segment.total > 0 || is_retry) break;
-    residual = {target, nullptr, size, -1};  // Nothing was left, so the target stands as it is.
-    team::sync();
-  }
-
-  if (team::rank() != team::kLeader) return;
-  const float remainder = Fraction{uniform_final}(segment.total) - segment.before;
-  const int token = pick_token(residual, segment.index, [&](float) { return remainder; });
-  if (threadIdx.x > 0) return;
+  const int token = draw_final(residual, {target, nullptr, size, -1}, uniform_final, mailbox);
+  if (token < 0 || threadIdx.x > 0) return;
   chains.tokens[row * chains.length + accepted] = token;
   if (kHasDraft && rejected >= 0) {
     given.draft_probs[start_of(accepted) + rejected] = target[rejected];
   }
 }
 
-ffi::ErrorOr<Chains> chains_of(Ints candidates, Ints flat_index, Ints tokens, Ints accept_index,
-                               Ints num_accepted, int fill) {
-  const ffi::Error error = [&] {
-    RETURN_IF_FAILED(expect_rank("candidates", candidates, 2));
-    const int64_t rows = candidates.dimensions()[0], length = candidates.dimensions()[1];
-    RETURN_IF_FAILED(expect_shape("flat_index", flat_index, {rows, length}));
-    RETURN_IF_FAILED(expect_shape("tokens", tokens, {rows, length}));
-    RETURN_IF_FAILED(expect_shape("accept_index", accept_index, {rows, length}));
-    return expect_shape("num_accepted", num_accepted, {rows});
-  }();
-  if (error.failure()) return ffi::Unexpected(error);
-  return Chains{candidates.typed_data(),
-                flat_index.typed_data(),
-                tokens.typed_data(),
-                accept_index.typed_data(),
-                num_accepted.typed_data(),
-                static_cast<int>(candidates.dimensions()[1]),
-                fill};
+template <bool kHasDraft>
+__global__ void __launch_bounds__(kThreads, kHasDraft ? 2 : 4)
+    verify_chain_rejection(Chains chains, Distributions given, int64_t draft_rows) {
+  team::Mailbox mailbox;
+  const int64_t row = team::row(), size = given.vocabulary;
+  const auto target = [&](int i) { return given.target_probs + (row * chains.length + i) * size; };
+  const auto drafted = [&](int i) { return given.draft_probs + (row * draft_rows + i) * size; };
+  const auto is_drawn = [&](int i) {
+    return i < chains.length - 1 && chains.draft(row, i) >= 0 && chains.draft(row, i) < size;
+  };
+
+  const int accepted = chains.count_accepted([&](int i) {
+    if (!is_drawn(i)) return false;
+    const int draft = chains.draft(row, i);
+    const float d = kHasDraft ? fmaxf(drafted(i)[draft], 0) : 1;
+    return given.uniform[row * chains.length + i] * d < fmaxf(target(i)[draft], 0);
+  });
+  if (team::warp() == team::warps() - 1) chains.write_accepted(row, accepted);
+
+  const Residual<kHasDraft, true> whole = {target(accepted), nullptr, given.vocabulary, -1};
+  auto residual = whole;
+  if (is_drawn(accepted)) {
+    if (kHasDraft) residual.draft = drafted(accepted);
+    residual.rejected = chains.draft(row, accepted);
+  }
+  const int token = draw_final(residual, whole, given.uniform_final[row], mailbox);
+  if (token >= 0 && threadIdx.x == 0) chains.tokens[row * chains.length + accepted] = token;
 }
 
 ffi::Error greedy(cudaStream_t stream, Ints candidates, Ints flat_index, Ints target_tokens,
@@ -178,13 +138,10 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
   const auto chains =
       chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
   if (chains.has_error()) return chains.error();
-  RETURN_IF_FAILED(expect_rank("target_probs", target_probs, 3));
+  RETURN_IF_FAILED(expect_target(candidates, target_probs, uniform_final));
   const int64_t rows = candidates.dimensions()[0], length = chains->length;
   const int size = target_probs.dimensions().back();
-  RETURN_IF_FAILED(expect(size <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
-  RETURN_IF_FAILED(expect_shape("target_probs", target_probs, {rows, length, size}));
   RETURN_IF_FAILED(expect_shape("uniform", uniform, {rows, length}));
-  RETURN_IF_FAILED(expect_shape("uniform_final", uniform_final, {rows}));
 
   float* draft = draft_probs ? draft_probs->typed_data() : nullptr;
   float* new_draft = new_draft_probs ? (*new_draft_probs)->typed_data() : nullptr;
@@ -195,15 +152,32 @@ ffi::Error sampling(cudaStream_t stream, Ints candidates, Ints flat_index, Float
                                uniform_final.typed_data(),    size,  threshold_single,
                                std::max(threshold_acc, 1e-9f)};
   const auto kernel = draft ? verify_chain_sampling<true> : verify_chain_sampling<false>;
+  return launch_teams(kernel, rows, size, draft ? 2 : 1, stream, *chains, given);
+}
 
-  // One or two blocks to a multiprocessor keep the memory busy. More only add to the waiting.
-  int blocks = team_for(size, (draft ? 128 : 256) / rows);
-  if (blocks > team::kPortableSize) {
-    int largest = 1;
-    if (team::kPortableSize > 1) RETURN_IF_FAILED(find_largest_cluster(kernel, kThreads, largest));
-    blocks = team_for(size, std::min(blocks, largest));
+ffi::Error rejection(cudaStream_t stream, Ints candidates, Ints flat_index, Floats target_probs,
+                     Floats uniform, Floats uniform_final, std::optional<Floats> draft_probs,
+                     ffi::Result<Ints> tokens, ffi::Result<Ints> accept_index,
+                     ffi::Result<Ints> num_accepted, int fill) {
+  const auto chains =
+      chains_of(candidates, flat_index, *tokens, *accept_index, *num_accepted, fill);
+  if (chains.has_error()) return chains.error();
+  RETURN_IF_FAILED(expect_target(candidates, target_probs, uniform_final));
+  const int64_t rows = candidates.dimensions()[0], length = chains->length;
+  const int size = target_probs.dimensions().back();
+  RETURN_IF_FAILED(expect_shape("uniform", uniform, {rows, length}));
+
+  int64_t draft_rows = length;
+  if (draft_probs) {
+    RETURN_IF_FAILED(expect_rank("draft_probs", *draft_probs, 3));
+    draft_rows -= draft_probs->dimensions()[1] < length;
+    RETURN_IF_FAILED(expect_shape("draft_probs", *draft_probs, {rows, draft_rows, size}));
   }
-  return launch(kernel, dim3(rows, blocks), kThreads, stream, *chains, given);
+  float* draft = draft_probs ? draft_probs->typed_data() : nullptr;
+  const Distributions given = {target_probs.typed_data(), draft, uniform.typed_data(),
+                               uniform_final.typed_data(), size};
+  const auto kernel = draft ? verify_chain_rejection<true> : verify_chain_rejection<false>;
+  return launch_teams(kernel, rows, size, draft ? 2 : 1, stream, *chains, given, draft_rows);
 }
 
 }  // namespace
@@ -219,3 +193,9 @@ DEFINE_HANDLER(pallas_ops_verify_chain_sampling, sampling,
                .OptionalArg<Floats>()
                .Ret<Ints>().Ret<Ints>().Ret<Ints>().OptionalRet<Floats>()
                .Attr<int>("fill").Attr<float>("threshold_single").Attr<float>("threshold_acc"));
+
+DEFINE_HANDLER(pallas_ops_verify_chain_rejection, rejection,
+               .Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+               .OptionalArg<Floats>()
+               .Ret<Ints>().Ret<Ints>().Ret<Ints>()
+               .Attr<int>("fill"));

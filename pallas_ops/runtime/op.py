@@ -13,7 +13,7 @@ from pallas_ops.runtime.gpu import FROM_AMPERE, HOPPER_ONLY, Architectures
 Objection = Callable[..., str | None]
 """A function of the reference's arguments, as shapes and dtypes, that gives a reason or None."""
 
-UNTRIED = 'the kernel for it has never run on a GPU, so only implementation="pallas" picks it'
+UNTRIED = "its kernel has never run on a GPU, and so runs only if implementation= asks for it"
 
 KERNEL_NAMES: set[str] = set()
 """The full name, such as "pallas:sm90", of every kernel that has been declared."""

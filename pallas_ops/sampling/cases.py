@@ -13,7 +13,10 @@ from pallas_ops.sampling.api import (
 )
 from pallas_ops.sampling.speculative import (
     verify_chain_greedy,
+    verify_chain_rejection,
     verify_chain_sampling,
+    verify_tree_greedy,
+    verify_tree_sampling,
 )
 
 KEY = Random((2,), np.uint32, lambda rng, size: rng.integers(2**32, size=size))
@@ -76,6 +79,32 @@ def chains(
     } | options
 
 
+def drafted(rows: int, length: int, vocabulary: int, has_draft: bool = True) -> dict[str, Any]:
+    arguments = chains(rows, length, vocabulary)
+    del arguments["threshold_acc"]
+    return arguments | {"draft_probs": _masses(rows, length - 1, vocabulary) if has_draft else None}
+
+
+def _parents(rows: int, nodes: int) -> Random:
+    """Each node hangs from one of the few before it, and a few from none."""
+    return Random(
+        (rows, nodes),
+        np.int32,
+        lambda rng, size: np.arange(size) % nodes - rng.geometric(0.3, size),
+    )
+
+
+def matched_trees(rows: int, nodes: int) -> dict[str, Any]:
+    tokens = integers(rows, nodes, high=2)
+    return {"candidates": tokens, "parents": _parents(rows, nodes), "target_tokens": tokens}
+
+
+def trees(rows: int, nodes: int, vocabulary: int, **options: Any) -> dict[str, Any]:
+    arguments = chains(rows, nodes, vocabulary, parents=_parents(rows, nodes), **options)
+    del arguments["draft_probs"]
+    return arguments
+
+
 def _with_key(arguments: Callable[[int], dict[str, Any]]) -> Callable[[int], dict[str, Any]]:
     return lambda rows: {"key": KEY} | arguments(rows)
 
@@ -107,4 +136,10 @@ CASES = (
         lambda n: chains(n, 3, 32000, has_draft=True, threshold_single=2.0**-15, fill=0),
     ),
     _case(verify_chain_sampling, "50257, no draft", lambda n: chains(n, 1, 50257)),
+    _case(verify_chain_rejection, "3002, 3 drafts", lambda n: drafted(n, 4, 3002)),
+    _case(verify_chain_rejection, "128256, certain drafts", lambda n: drafted(n, 3, 128256, False)),
+    _case(verify_tree_greedy, "7 nodes", lambda n: matched_trees(n, 7)),
+    _case(verify_tree_greedy, "64 nodes", lambda n: matched_trees(n, 64)),
+    _case(verify_tree_sampling, "3002, 7 nodes", lambda n: trees(n, 7, 3002)),
+    _case(verify_tree_sampling, "37, 64 nodes", lambda n: trees(n, 64, 37, threshold_acc=0.0625)),
 )

@@ -1,6 +1,8 @@
 """The calls to the handlers in `ffi/cuda`, which take a single axis of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,11 +12,14 @@ from jax import Array, ShapeDtypeStruct
 
 from pallas_ops.ffi import SOURCES, Library
 from pallas_ops.references.sampling import SEGMENT, Setting
+from pallas_ops.runtime.op import Kernel, Objection, untried
 
 MAX_VOCABULARY = SEGMENT * SEGMENT
+_MOST_NODES = 64
 
 _SAMPLING = Library(SOURCES / "sampling.cu")
 _SPECULATIVE = Library(SOURCES / "speculative.cu")
+_TREES = Library(SOURCES / "trees.cu")
 
 
 def _sampling_probs(logits: Array, *settings: Setting) -> Any:
@@ -33,11 +38,21 @@ def _complete(settings: Sequence[Setting]) -> list[Array]:
     return [default if x is None else x for x, default in zip(settings, neutral, strict=True)]
 
 
-def _verify_chain_greedy(candidates: Array, *others: Array, fill: int) -> Any:
-    results = _verdict_types(candidates)
-    return _call(
-        _SPECULATIVE, "verify_chain_greedy", results, candidates, *others, fill=np.int32(fill)
-    )
+def _verify(
+    library: Library, handler: str, *operands: Array, fill: int, **thresholds: float
+) -> Any:
+    attributes = jax.tree.map(np.float32, thresholds) | {"fill": np.int32(fill)}
+    return _call(library, handler, _verdict_types(operands[0]), *operands, **attributes)
+
+
+def _verify_chain_rejection(*arrays: Array, fill: int) -> Any:
+    """The handler takes a uniform for each candidate. A lone one has no use for `draft_probs`."""
+    candidates, flat_index, target_probs, draft_probs, uniform, uniform_final = arrays
+    spare = candidates.shape[-1] - uniform.shape[-1]
+    uniform = jnp.pad(uniform, [*[(0, 0)] * (uniform.ndim - 1), (0, spare)])
+    drafts = [] if draft_probs is None or candidates.shape[-1] == 1 else [draft_probs]
+    operands = candidates, flat_index, target_probs, uniform, uniform_final, *drafts
+    return _verify(_SPECULATIVE, "verify_chain_rejection", *operands, fill=fill)
 
 
 def _verify_chain_sampling(*arrays: Array, fill: int, **thresholds: float) -> Any:
@@ -95,9 +110,28 @@ def _too_many_tokens(scores: Array, *others: Any, **options: Any) -> str | None:
     return f"the vocabulary has {scores.shape[-1]} tokens, and the limit is {MAX_VOCABULARY}"
 
 
+def _refuses_chains(candidates: Array, flat_index: Array, probs: Array, *_: Any, **__: Any) -> Any:
+    return _too_many_tokens(probs)
+
+
+def _refuses_trees(
+    candidates: Array, flat_index: Any, parents: Any, target: Array, *_: Any, **__: Any
+) -> Any:
+    if candidates.shape[-1] > _MOST_NODES:
+        return f"the kernel takes trees of up to {_MOST_NODES} nodes"
+    return _too_many_tokens(target)
+
+
+def _on_request(library: Library, run: Callable[..., Any], refuses: Objection) -> Kernel:
+    return replace(library.kernel(run, refuses), loses=untried)
+
+
 SAMPLING_PROBS = _SAMPLING.kernel(_sampling_probs, _too_many_tokens)
 SAMPLE = _SAMPLING.kernel(_sample, _too_many_tokens)
-VERIFY_CHAIN_GREEDY = _SPECULATIVE.kernel(_verify_chain_greedy)
-VERIFY_CHAIN_SAMPLING = _SPECULATIVE.kernel(
-    _verify_chain_sampling, lambda candidates, flat_index, probs, *_, **__: _too_many_tokens(probs)
+VERIFY_CHAIN_GREEDY = _SPECULATIVE.kernel(partial(_verify, _SPECULATIVE, "verify_chain_greedy"))
+VERIFY_CHAIN_SAMPLING = _SPECULATIVE.kernel(_verify_chain_sampling, _refuses_chains)
+VERIFY_CHAIN_REJECTION = _on_request(_SPECULATIVE, _verify_chain_rejection, _refuses_chains)
+VERIFY_TREE_GREEDY, VERIFY_TREE_SAMPLING = (
+    _on_request(_TREES, partial(_verify, _TREES, f"verify_tree_{kind}"), _refuses_trees)
+    for kind in ("greedy", "sampling")
 )

@@ -110,7 +110,7 @@ def verify_chain_sampling(
 
 _VERIFY_CHAIN_REJECTION = Op(
     references.verify_chain_rejection,
-    (),
+    (kernels.VERIFY_CHAIN_REJECTION,),
     axes="...n, ...n, ...nv, ...dv, ...u, ... -> ...n, ...n, ...",
 )
 
@@ -163,7 +163,9 @@ def verify_chain_rejection(
 
 
 _VERIFY_TREE_GREEDY = Op(
-    references.verify_tree_greedy, (), axes="...n, ...n, ...n, ...n -> ...n, ...n, ..."
+    references.verify_tree_greedy,
+    (kernels.VERIFY_TREE_GREEDY,),
+    axes="...n, ...n, ...n, ...n -> ...n, ...n, ...",
 )
 
 
@@ -202,7 +204,7 @@ def verify_tree_greedy(
 
 _VERIFY_TREE_SAMPLING = Op(
     references.verify_tree_sampling,
-    (),
+    (kernels.VERIFY_TREE_SAMPLING,),
     axes="...n, ...n, ...n, ...nv, ...n, ... -> ...n, ...n, ...",
 )
 

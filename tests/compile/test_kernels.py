@@ -34,6 +34,7 @@ from tests.support import (
 pytestmark = pytest.mark.compile
 
 ON_REQUEST = po.router_gemm, po.linear, po.gated_rms_norm, po.causal_conv1d, po.gated_delta_rule
+ON_REQUEST += po.verify_chain_rejection, po.verify_tree_greedy, po.verify_tree_sampling
 """By default, these leave their cases to XLA."""
 
 PREPARED = {

@@ -40,12 +40,12 @@ def assert_clean(tool, kernels, job):
 
 @pytest.mark.parametrize("tool", SUMMARIES)
 def test_the_cuda_kernels(tool):
-    assert_clean(tool, "filter_and_draw|verify_chain|marlin_repack", "cuda")
+    assert_clean(tool, "filter_and_draw|verify_|marlin_repack", "cuda")
 
 
 @pytest.mark.parametrize("op", sorted({long.case.op.__name__ for long in LONG}))
 def test_the_tensor_core_kernels(op):
-    assert_clean("memcheck", "attention|decoding|matmul|linear|moe", op)
+    assert_clean("memcheck", "attention|decoding|matmul|linear|moe|delta_rule", op)
 
 
 def exercise_tensor_cores(op):
@@ -81,6 +81,10 @@ def exercise_cuda():
                     candidates, probs, uniform, uniform[:, 0], draft_probs=drafts
                 )
             )
+            rest = uniform, uniform[:, 0]
+            jax.block_until_ready(po.verify_chain_rejection(candidates, probs, drafts, *rest))
+        jax.block_until_ready(po.verify_tree_sampling(candidates, candidates - 1, probs, *rest))
+    jax.block_until_ready(po.verify_tree_greedy(candidates, candidates - 1, candidates))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,16 @@ from scipy import special, stats
 import pallas_ops as po
 from tests.support import random
 
-pytestmark = pytest.mark.reference
+KERNEL = "cuda"
 
 
+@pytest.fixture
+def on_each_implementation(implementation):
+    with po.implementation(implementation):
+        yield
+
+
+@pytest.mark.reference
 def test_penalties():
     logits = np.float32([[4, -4, 4, -4, 4, -4]] * 2)
     prompt, output = [0, 0, 1, -1, 6], [[2, 3, 2, -1, 0], [-1] * 5]
@@ -22,6 +29,7 @@ def test_penalties():
         po.apply_penalties(logits, prompt, output, repetition=0)
 
 
+@pytest.mark.reference
 def test_log_probabilities_of_a_large_vocabulary():
     logits, tokens = (4 * random(2, 262_208)).astype(jnp.bfloat16), np.array([7, 262_207])
     got, want = (
@@ -35,6 +43,7 @@ def test_log_probabilities_of_a_large_vocabulary():
     np.testing.assert_allclose(got.top_logprobs, np.take_along_axis(want, best, 1), rtol=1e-6)
 
 
+@pytest.mark.reference
 def test_log_probabilities_of_hard_rows():
     inf, half = np.inf, np.log(0.5)
     logits = np.float32([[-0.0, np.nan, 0], [inf, 1, inf], [-inf] * 3, [0, -inf, 0]])
@@ -47,6 +56,7 @@ def test_log_probabilities_of_hard_rows():
         po.token_logprobs(logits[0], 0, top=4)
 
 
+@pytest.mark.reference
 def test_a_row_with_its_own_key_ignores_its_neighbours():
     logits, keys = random(40, 3000), jax.vmap(jax.random.key)(jnp.arange(40))
     got, order = po.sample(keys, logits, top_p=0.9), np.arange(40)[::-3]
@@ -80,12 +90,14 @@ def assert_follows_the_target(verified):
         assert_follows(tokens[(tokens[:, 0] == first) & (tokens[:, 1] >= 0), 1], TARGET[first])
 
 
+@pytest.mark.reference
 def test_sampling_with_a_key_for_each_row_follows_the_logits():
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(1), jnp.arange(COUNT // 10))
     assert_follows(po.sample(keys, np.tile(np.log(TARGET[0]), (COUNT // 10, 1))), TARGET[0])
 
 
 @pytest.mark.parametrize("drafts", ["drawn", "fixed", "cut short"])
+@pytest.mark.usefixtures("on_each_implementation")
 def test_rejection_sampling_follows_the_target(drafts):
     chain = np.zeros((COUNT, 3), int)
     for i in (1, 2):
@@ -98,6 +110,7 @@ def test_rejection_sampling_follows_the_target(drafts):
     assert np.mean(np.asarray(verified.num_accepted) > 0) == pytest.approx(share, abs=0.01)
 
 
+@pytest.mark.usefixtures("on_each_implementation")
 def test_rejection_at_its_boundaries():
     target, draft = (
         np.float32([[[0, 1]] * 2, [[0.25, 0.75]] * 2]),
@@ -111,6 +124,7 @@ def test_rejection_at_its_boundaries():
     assert alone.tokens.tolist() == [1]
 
 
+@pytest.mark.usefixtures("on_each_implementation")
 def test_tree_sampling_follows_the_target():
     nodes, parents = np.tile([0, 1, 3, 4, 2, 0, 1], (COUNT, 1)), [-1, 0, 0, 0, 1, 1, 2]
     verified = po.verify_tree_sampling(nodes, parents, TARGET[nodes], uniforms(7), uniforms())
@@ -128,6 +142,7 @@ def walk(parents, passes):
 
 
 @pytest.mark.parametrize("count", [1, 2, 9, 64])
+@pytest.mark.usefixtures("on_each_implementation")
 def test_random_trees_some_of_them_malformed(count):
     rng = np.random.default_rng(count)
     parents = np.arange(count) - rng.choice(

@@ -1,0 +1,62 @@
+"""The verifiers' CUDA source, built by g++ against a stand-in for CUDA and run on the CPU.
+
+That shows their logic with one block to a row. Clusters and timing are left to the gpu tests.
+"""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_ops.check.cases import CASES
+from pallas_ops.ffi import library
+from pallas_ops.runtime import choice
+from tests.support import assert_same_bits, each
+
+pytestmark = [
+    pytest.mark.interpret,
+    pytest.mark.skipif(not shutil.which("g++"), reason="needs g++"),
+]
+HOST = Path(__file__).parent / "host"
+
+
+@pytest.fixture(scope="module")
+def register(tmp_path_factory):
+    @functools.cache
+    def build(source):
+        built = tmp_path_factory.mktemp("host") / f"{source.stem}.so"
+        flags = ["-std=c++20", "-shared", "-fPIC", "-w", f"-I{HOST}", f"-I{jax.ffi.include_dir()}"]
+        command = ["g++", *flags, "-include", "cuda_runtime.h", "-xc++", source, "-o", built]
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(str(built))
+
+    @functools.cache
+    def register(source, architecture, handler):
+        function = getattr(build(source), f"pallas_ops_{handler}")
+        jax.ffi.register_ffi_target(f"host_{handler}", jax.ffi.pycapsule(function), platform="cpu")
+        return f"host_{handler}"
+
+    return register
+
+
+def chosen(call, *others, choose=choice.choose):
+    if call.implementation == "cuda":
+        return choice.Choice("cuda", call.op.kernels[0], "requested")
+    return choose(call, *others)
+
+
+@each(CASES, lambda case: case.op.__name__.startswith("verify"))
+def test_a_verifier_matches_its_reference(case, register, monkeypatch):
+    monkeypatch.setattr(library, "_register", register)
+    monkeypatch.setattr(choice, "choose", chosen)
+    inputs = case.draw(21)
+    for name in inputs.keys() & {"target_probs", "draft_probs"}:
+        inputs[name][0], inputs[name][1, :, ::2], inputs[name][2, :, ::3] = 0, np.nan, -1
+    program = jax.jit(case.function("cuda")).lower(inputs)
+    assert "host_verify" in program.as_text()
+    assert_same_bits(program.compile()(inputs), case.function("xla")(inputs))

@@ -164,6 +164,30 @@ def save_variant(folder, name):
     return Path(folder)
 
 
+def record_qwen3_5_moe():
+    """The tiny Qwen3.5 with experts in place of its MLPs, and new random weights."""
+    import torch
+    from transformers import Qwen3_5MoeForCausalLM, Qwen3_5MoeTextConfig
+
+    dense, folder = (RECORDING.parent / "models" / name for name in ("qwen3_5", "qwen3_5_moe"))
+    config = json.loads((dense / "config.json").read_text())
+    for key in "architectures", "model_type", "intermediate_size":
+        del config[key]
+    config |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    torch.manual_seed(0)
+    model = Qwen3_5MoeForCausalLM(
+        Qwen3_5MoeTextConfig(shared_expert_intermediate_size=16, **config)
+    )
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.12)
+    model.bfloat16().save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    ids = np.load(dense / "expected.npz")["input_ids"]
+    np.savez_compressed(
+        folder / "expected.npz", input_ids=ids, logits=run(load(folder), ids.tolist())[1]
+    )
+
+
 def record_variants():
     with tempfile.TemporaryDirectory() as folder:
         arrays = {
@@ -296,5 +320,6 @@ if __name__ == "__main__":
     record_mixture()
     record_qwens()
     record_encoder()
+    record_qwen3_5_moe()
     record_variants()
     np.savez(LORA_RECORDING, **lora_gradients())

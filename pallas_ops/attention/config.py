@@ -120,6 +120,7 @@ class Config:
 
     def _deepened(self, kv_chunks: int) -> Self:
         """With as many stages of `kv_chunks` as shared memory holds beside Q, up to six."""
-        rows = (gpu.smem_bytes() - _SMALL_BUFFERS) // (2 * ATOM)
+        smem = gpu.smem_bytes(gpu.HOPPER if self.has_wgmma else None)
+        rows = (smem - _SMALL_BUFFERS) // (2 * ATOM)
         free = rows - self.q_stages * self.qk_chunks * self.tile_m
         return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), 6))

@@ -14,7 +14,7 @@ from pallas_ops.quant.api.weight import WeightLike, shape_of, signature, splits,
 from pallas_ops.references import linear as linear_references
 from pallas_ops.references import moe as moe_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.choice import nearest
+from pallas_ops.runtime.choice import for_backward
 from pallas_ops.runtime.gpu import HOPPER_ONLY
 from pallas_ops.runtime.op import Backward, Objection, always, backward_kernels
 
@@ -212,7 +212,7 @@ def _grouped_backward(
 ) -> tuple[Array, Array, None]:
     (x, weights, sizes), [dy] = arrays, cotangents
     dx = grouped_matmul(dy, weights.mT, sizes, implementation=implementation)
-    chosen = nearest(_WEIGHT_GRADIENT, implementation)
+    chosen = for_backward(_WEIGHT_GRADIENT, implementation)
     by_item = dispatch(_WEIGHT_GRADIENT, x, dy, sizes, implementation=chosen)
     return dx, by_item.sum(range(x.ndim - 2)), None
 

@@ -240,11 +240,11 @@ class GroupedConfig:
         """A slot has this many columns."""
         return self.consumers * STRIP
 
-    def within_smem(self, problem: GroupedProblem) -> "GroupedConfig":
+    def within_smem(self, problem: GroupedProblem, smem: int) -> "GroupedConfig":
         bits = problem.storage.bits + (problem.storage.bits < 16)  # Scales come in whole copies.
         stage = self.tile_k * (2 * self.tile_m + self.slots * self.tile_n * bits / 8)
         others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * STAGED * STRIP
-        free = gpu.smem_bytes() // self.blocks_per_sm - others
+        free = smem // self.blocks_per_sm - others
         return replace(self, stages=min(self.stages, int(free // stage)))
 
 
@@ -254,36 +254,32 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     Large groups wait for the tensor cores, and are cut into even tiles with little to spare.
     """
     is_small, is_half = problem.likely_rows <= 64, problem.storage.bits == 16
+    smem = gpu.smem_bytes(gpu.HOPPER)
     if is_small and not is_half:
-        return _for_few_rows(problem)
+        return _for_few_rows(problem, smem)
     if is_small:
-        return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem)
+        return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem, smem)
     heights, chunks = ((64, 96, 128, 144), 1) if is_half else ((64, 128), 2)
-    return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem)
+    return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem, smem)
 
 
 def choose_sm80(problem: GroupedProblem) -> GroupedConfig:
     """Each warp loads all of a tile's tokens, so more than 64 would not fit its registers."""
+    smem, chunks = gpu.smem_bytes(), problem.storage.least_k // ATOM
     if problem.likely_rows <= 64:
-        return _for_few_rows(problem)
-    chunks = problem.storage.least_k // ATOM
-    return _first_that_fits(problem, [GroupedConfig((64,), n, chunks) for n in (2, 1)], stages=2)
+        return _for_few_rows(problem, smem)
+    wide, narrow = (GroupedConfig((64,), n, chunks).within_smem(problem, smem) for n in (2, 1))
+    return wide if wide.stages >= 2 else narrow
 
 
-def _for_few_rows(problem: GroupedProblem) -> GroupedConfig:
+def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
     """Two blocks on an SM hide each other's unpacking. Few tiles are made narrow, to fill all."""
     wide_tiles = min(problem.groups, problem.rows) * pl.cdiv(problem.n, 2 * STRIP)
     slots = problem.matrices if wide_tiles < 2 * gpu.sm_count() else 2
     chunks = 1 if problem.storage.bits == 16 else 2
     config = GroupedConfig(_one_height(problem), 1, chunks, slots=slots)
-    return _first_that_fits(problem, [replace(config, blocks_per_sm=2), config], stages=3)
-
-
-def _first_that_fits(
-    problem: GroupedProblem, configs: list[GroupedConfig], stages: int
-) -> GroupedConfig:
-    fitted = [config.within_smem(problem) for config in configs]
-    return next((config for config in fitted if config.stages >= stages), fitted[-1])
+    two, one = (replace(config, blocks_per_sm=n).within_smem(problem, smem) for n in (2, 1))
+    return two if two.stages >= 3 else one
 
 
 def _one_height(problem: GroupedProblem) -> tuple[int]:

@@ -57,16 +57,24 @@ def implementation(name: Implementation | None) -> AbstractContextManager[Any]:
 def requested(op: Op, name: str | None) -> str | None:
     """The implementation that a call asks for, by its argument or by the enclosing default."""
     _check_name(op.name, name)
-    return nearest(op, _default.value) if name is None else name
+    return _nearest(op, _default.value) if name is None else name
 
 
-def nearest(op: Op, name: str | None) -> str | None:
+def _nearest(op: Op, name: str | None) -> str | None:
     """The op's kernel of that name, or else its kind, or else the op's reference."""
     if name is None:
         return None
     return next(
         (choice for choice in (name, name.partition(":")[0]) if _kernels(op, choice)), "xla"
     )
+
+
+def for_backward(op: Op, name: str | None) -> str | None:
+    """The implementation of a backward op, given what its forward op was asked for.
+
+    No GPU has run a backward kernel, so only its full name picks one, and "pallas" does not.
+    """
+    return "xla" if name == "pallas" else _nearest(op, name)
 
 
 def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Choice:

@@ -94,7 +94,7 @@ def sm_count() -> int:
     return getattr(get_default_device(), "core_count", None) or _H100_SMS
 
 
-def smem_bytes() -> int:
+def smem_bytes(capability: Capability | None = None) -> int:
     """The most shared memory that a block may have. An unknown card is given the least of any."""
-    major, minor = compute_capability()
+    major, minor = capability or compute_capability()
     return 1024 * (227 if major in (9, 10) else 163 if (major, minor) == AMPERE else 99)

@@ -102,7 +102,8 @@ def main(job, capability):
         few = [*FIRST_CASES, *(next(case for case in CASES if x in case.label) for x in labels)]
         compile_pallas(few if job == "first" else CASES, capability, device)
         for case in BACKWARD_CASES if job == "first" else [*BACKWARD_CASES, *WIDE_HEADS]:
-            assert instructions(compiled(case, "pallas", device))["pallas"] >= 1
+            name = "pallas:sm90" if capability == (9, 0) else "pallas:sm80"
+            assert instructions(compiled(case, name, device))["pallas"] >= 1
         if importlib.util.find_spec("jax_triton"):
             compile_triton([(64, F32, True)], capability, device)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 from jax.typing import DTypeLike
 
 from examples import hub, parallel
@@ -53,7 +53,7 @@ def load_model(
       mesh: The devices to split the model over. It is then put together on the host.
     """
     settings = _read_config(folder)
-    host = mesh and SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    host = mesh and make_single_device_sharding(jax.local_devices(backend="cpu")[0])
     stored = hub.read_weights(folder, dtype, host)
     tensors = {_as_text_model(name): stored.pop(name) for name in list(stored)}
     try:

@@ -63,7 +63,10 @@ _EVERY_KERNEL = [*_KERNELS["pallas and sm80"], *_KERNELS["triton"], *_KERNELS["c
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("interpret") and getattr(item.module, "IS_SLOW_TO_INTERPRET", False):
+    is_slow = getattr(item.module, "IS_SLOW_TO_INTERPRET", False)
+    if item.get_closest_marker("interpret") and (
+        is_slow or item.get_closest_marker("slow_to_interpret")
+    ):
         item.add_marker(pytest.mark.slow)
 
 

@@ -92,16 +92,28 @@ def compile_triton(shapes, capability, device):
         assert max(sizes) <= SMEM_KIB[capability] * 1024, (dim, dtype, rotates, sizes)
 
 
+def few(capability):
+    """The card with the least of everything gets the formats too. `test_kernels` has Hopper."""
+    if capability == (9, 0):
+        return [], BACKWARD_CASES
+    if capability != (8, 6):
+        return FIRST_CASES, []
+    labels = "e4m3 with scales", "3 of 256x200, FP8", "352x136, MXFP4", "ragged 2/1 x 128, FP8"
+    more = (next(case for case in CASES if label in case.label) for label in labels)
+    return [*FIRST_CASES, *more], BACKWARD_CASES
+
+
 def main(job, capability):
     device = cards(*capability)[0]
     with jax.default_device(device):
         if job == "triton":
             shapes = itertools.product((32, 64, 128, 256), (BF16, F32), (False, True))
             return compile_triton(shapes, capability, device)
-        labels = "e4m3 with scales", "3 of 256x200, FP8", "MXFP4, biases", "ragged 2/1 x 128, FP8"
-        few = [*FIRST_CASES, *(next(case for case in CASES if x in case.label) for x in labels)]
-        compile_pallas(few if job == "first" else CASES, capability, device)
-        for case in BACKWARD_CASES if job == "first" else [*BACKWARD_CASES, *WIDE_HEADS]:
+        forward, backward = (
+            (CASES, [*BACKWARD_CASES, *WIDE_HEADS]) if job == "all" else few(capability)
+        )
+        compile_pallas(forward, capability, device)
+        for case in backward:
             name = "pallas:sm90" if capability == (9, 0) else "pallas:sm80"
             assert instructions(compiled(case, name, device))["pallas"] >= 1
         if importlib.util.find_spec("jax_triton"):

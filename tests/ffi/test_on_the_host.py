@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_ops.check.cases import CASES
+from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.ffi import library
 from pallas_ops.runtime import choice
 from tests.support import assert_same_bits, each
@@ -50,7 +50,11 @@ def chosen(call, *others, choose=choice.choose):
     return choose(call, *others)
 
 
-@each(CASES, lambda case: case.op.__name__.startswith("verify"))
+@each(
+    CASES,
+    lambda case: case.op.__name__.startswith("verify"),
+    is_slow=lambda case: case not in FIRST_CASES,
+)
 def test_a_verifier_matches_its_reference(case, register, monkeypatch):
     monkeypatch.setattr(library, "_register", register)
     monkeypatch.setattr(choice, "choose", chosen)

@@ -13,7 +13,7 @@ from pallas_ops.runtime import dispatch
 
 def attention_backward(q, k, v, cu_seqlens, rope_cache, d_out, implementation):
     """The cotangents of q, k and v, as the heads of one array."""
-    options = {"scale": 0.1, "softcap": None, "return_lse": True}
+    options = {"scale": 0.1, "softcap": 2.0, "return_lse": True}
     saved = po.varlen_attention(q, k, v, cu_seqlens, causal=True, **options, implementation="xla")
     options |= {"window": (None, 0), "out_dtype": q.dtype, "implementation": implementation}
     arrays = q, k, v, cu_seqlens, None, None, None
@@ -29,13 +29,13 @@ def _given(*values):
 
 
 def _attention(dim):
-    arguments = packed(560, (2, 1), dim, cu_seqlens=_given(0, 20, 550), d_out=normal(560, 2, dim))
+    arguments = packed(340, (2, 1), dim, cu_seqlens=_given(0, 20, 335), d_out=normal(340, 2, dim))
     return Case(attention_backward, str(dim), lambda _: arguments, rounds_weights=True)
 
 
 _GROUPS = {"x": normal(450, 128), "dy": normal(450, 72), "sizes": _given(37, 0, 400)}
 
-BACKWARD_CASES = {_attention(128): 4, Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1}
+BACKWARD_CASES = {_attention(128): 3, Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1}
 """Each with the number of its pipelines that wrap twice."""
 
 WIDE_HEADS = [_attention(dim) for dim in (64, 192, 256)]

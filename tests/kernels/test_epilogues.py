@@ -13,6 +13,7 @@ from tests.support import QUANTIZERS, golden_in_f32, random, relative_error, val
 
 BF16 = jnp.bfloat16
 TYPES = {"bf16": lambda w: w.astype(BF16)} | QUANTIZERS
+QUICK = "bf16", "int4", "nvfp4", "fp8 by channel"
 KERNEL = "pallas and sm80"
 
 
@@ -55,7 +56,10 @@ def test_each_activation_in_the_epilogue(options, kernel):
     assert relative_error(got, activated(np.float32(x) / 2 @ values(w).T + bias, **options)) < 0.004
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(x, marks=[pytest.mark.slow_to_interpret] * (x not in QUICK)) for x in TYPES],
+)
 @pytest.mark.parametrize("is_pair", [False, True], ids=["joined", "pair"])
 def test_a_whole_epilogue(kind, is_pair, implementation):
     x, norm, residual = (random(*s, dtype=BF16, seed=3) for s in [(3, 128), [128], (3, 64)])
@@ -109,6 +113,7 @@ def layer(quantize, dtype=BF16, is_gated=True):
     }
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("kind", QUANTIZERS)
 def test_quantised_experts_past_the_clamp(kind, implementation):
     inputs = layer(QUANTIZERS[kind])

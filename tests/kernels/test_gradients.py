@@ -18,7 +18,7 @@ from pallas_ops.references import attention_backward
 from pallas_ops.runtime import derivatives
 from tests.support import assert_same_bits, random, relative_error
 
-KERNEL = "pallas and sm80"
+KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
 
 def attention(tokens, heads, dim, offsets, dtype=BF16, **options):

@@ -179,8 +179,8 @@ LONG = [
         "sm80",
         1,
         "",
-        recurring(390, (1, 1), 64, sequences=2),
-        cu_seqlens=given(0, 387, 390),
+        recurring(270, (1, 1), 64, sequences=2),
+        cu_seqlens=given(0, 267, 270),
     ),
     *(
         Long(name, count, case)

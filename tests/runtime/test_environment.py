@@ -49,7 +49,7 @@ def test_the_arrays_card_decides_and_not_the_default_device(gpus):
         sharding = make_single_device_sharding(gpus(*capability)[0])
         return jax.ShapeDtypeStruct((256, 256), jnp.bfloat16, sharding=sharding)
 
-    product = partial(po.linear, implementation="pallas")
+    product = partial(po.linear, implementation="pallas:sm90")
     assert "mosaic_gpu" in jax.jit(product).lower(on(9, 0), on(9, 0)).as_text()
     with pytest.raises(ValueError, match=r"Hopper.*this GPU has 8\.0"):
         jax.jit(product).lower(on(8, 0), on(8, 0))

@@ -53,7 +53,9 @@ def chosen(call, *others, choose=choice.choose):
 @each(
     CASES,
     lambda case: case.op.__name__.startswith("verify"),
-    is_slow=lambda case: case not in FIRST_CASES,
+    is_slow=lambda case: (
+        any(x.size > 10**5 for x in case.types(21).values()) and case not in FIRST_CASES
+    ),
 )
 def test_a_verifier_matches_its_reference(case, register, monkeypatch):
     monkeypatch.setattr(library, "_register", register)

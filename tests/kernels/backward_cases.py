@@ -29,13 +29,13 @@ def _given(*values):
 
 
 def _attention(dim):
-    arguments = packed(340, (2, 1), dim, cu_seqlens=_given(0, 20, 335), d_out=normal(340, 2, dim))
+    arguments = packed(560, (2, 1), dim, cu_seqlens=_given(0, 20, 550), d_out=normal(560, 2, dim))
     return Case(attention_backward, str(dim), lambda _: arguments, rounds_weights=True)
 
 
 _GROUPS = {"x": normal(450, 128), "dy": normal(450, 72), "sizes": _given(37, 0, 400)}
 
-BACKWARD_CASES = {_attention(128): 3, Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1}
+BACKWARD_CASES = {_attention(128): 4, Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1}
 """Each with the number of its pipelines that wrap twice."""
 
 WIDE_HEADS = [_attention(dim) for dim in (64, 192, 256)]

@@ -86,11 +86,10 @@ def drafted(rows: int, length: int, vocabulary: int, has_draft: bool = True) -> 
 
 
 def _parents(rows: int, nodes: int) -> Random:
-    """Each node hangs from one of the few before it, and a few from none."""
+    """Most nodes have three children. A few hang from an earlier node instead, or from none."""
+    regular = np.tile((np.arange(nodes) + 2) // 3, rows)
     return Random(
-        (rows, nodes),
-        np.int32,
-        lambda rng, size: np.arange(size) % nodes - rng.geometric(0.3, size),
+        (rows, nodes), np.int32, lambda rng, size: regular[:size] - rng.geometric(0.9, size)
     )
 
 

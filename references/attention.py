@@ -33,6 +33,11 @@ def sequence_of_rows(cu_seqlens: Array, tokens: int) -> tuple[Array, Array]:
     return jnp.where(is_real, sequence, -1), jnp.where(is_real, rows - edges[sequence], 0)
 
 
+def rotated(q: Array, k: Array, positions: Array, table: Array) -> tuple[Array, Array]:
+    """Rope as attention applies it, where a position past the table gives NaN."""
+    return apply_rope(q, k, positions, jnp.pad(table, [(0, 1), (0, 0)], constant_values=jnp.nan))
+
+
 def varlen_attention(
     q: Array,
     k: Array,
@@ -77,8 +82,7 @@ def _packed(
     q = jnp.where(sequence[:, None, None] >= 0, q, 0)
     k, v = (jnp.where(key_sequence[:, None, None] >= 0, x, 0) for x in (k, v))
     if rope_cache is not None:
-        table = jnp.pad(rope_cache, [(0, 1), (0, 0)], constant_values=jnp.nan)
-        q, k = apply_rope(q, k, position, table)
+        q, k = rotated(q, k, position, rope_cache)
 
     @jax.checkpoint
     def attend(rows: Array) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ def packed_kernels(op: Callable[..., Any], refuses: Callable[..., Any]) -> tuple
         Kernel(
             "pallas",
             partial(op, fwd_sm80.attend_packed),
-            partial(refuses, fwd_sm80.refuses_packed),
+            partial(refuses, packed.refuses_halves),
             is_untried=always,
         ),
         Kernel(

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_ops.attention import bwd
-from pallas_ops.references.attention import sequence_of_rows
+from pallas_ops.attention import bwd, packed
+from pallas_ops.references.attention import rotated, sequence_of_rows
 from pallas_ops.references.attention_backward import attention_backward
 from pallas_ops.references.batching import over_leading_axes
-from pallas_ops.references.rope import apply_rope
 from pallas_ops.runtime import Op, dispatch
 from pallas_ops.runtime.choice import for_backward
 from pallas_ops.runtime.op import Backward, backward_kernels
@@ -27,7 +26,9 @@ def _axes(q: Any, k: Any, *others: Any, **options: Any) -> str:
     return signature if k.shape[-2] > 1 else signature.replace("nH", "ng").replace("H", "h")
 
 
-_BACKWARD = Op(attention_backward, backward_kernels(bwd.attention_backward, bwd.refuses), _axes)
+_BACKWARD = Op(
+    attention_backward, backward_kernels(bwd.attention_backward, packed.refuses_halves), _axes
+)
 
 
 def _varlen(
@@ -83,11 +84,11 @@ def _rotated(cu_seqlens: Array, q: Array, k: Array, table: Array | None) -> tupl
     def rotate(cu_seqlens: Array, q: Array, k: Array) -> tuple[Array, Array]:
         sequence, position = sequence_of_rows(cu_seqlens, len(q))
         q, k = (jnp.where(sequence[:, None, None] >= 0, x, 0) for x in (q, k))
-        return apply_rope(q, k, position, padded)
+        assert table is not None
+        return rotated(q, k, position, table)
 
     if table is None:
         return q, k
-    padded = jnp.pad(table, [(0, 1), (0, 0)], constant_values=jnp.nan)
     return over_leading_axes(rotate, q.ndim - 3)(cu_seqlens, q, k)
 
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.attention import packed, query_tiles
+from pallas_ops.attention import query_tiles
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
@@ -34,10 +34,6 @@ from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.attention import Window
 
 _MOST_CHUNKS = 4  # Of the results, in a consumer's registers.
-
-
-def refuses(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> str | None:
-    return packed.refuses_shapes(q, k, v) or sm90.refuses_f32(q)
 
 
 @jax.tree_util.register_dataclass
@@ -112,9 +108,7 @@ def _launch(
     """Returns the cotangents of the `wanted` of its own arrays. The schedule counts in tokens."""
     gqa, group = own.gqa, other.gqa.group
     config = Config.for_gradients(own.chunks, sum(own.chunks[i] for i in wanted), has_wgmma)
-    rows = sequences._replace(
-        row=sequences.row * gqa.group, row_stop=sequences.row_stop * gqa.group
-    )
+    rows = sequences.with_gqa_packing(gqa.group)
     tile = QueryTile(*query_tiles.query_tiles(rows, gqa.rows, config.tile_m).T)
     start, stop = tile.keys_seen(mask, gqa.group, config.tile_m)
     tile = tile._replace(key_start=start * group, key_stop=stop * group)

@@ -11,12 +11,7 @@ from pallas_ops.attention import packed, paged, persistent
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.paged import PagedLayout, Sources
 from pallas_ops.attention.pack_gqa import PackGQA
-from pallas_ops.mosaic.sm90 import refuses_f32
-from pallas_ops.references.rope import apply_rope
-
-
-def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> str | None:
-    return packed.refuses_shapes(q, k, v) or refuses_f32(q)
+from pallas_ops.references.attention import rotated
 
 
 def attend_paged(problem: paged.Problem) -> list[Array]:
@@ -27,11 +22,11 @@ def attend_paged(problem: paged.Problem) -> list[Array]:
 def attend_packed(problem: packed.Problem) -> list[Array]:
     q, k = (problem.q, problem.k) if problem.rope_cache is None else _rotated(problem)
     q, k, v = (jnp.pad(x, [(0, 0), (0, 0), (0, x.shape[2] % 2)]) for x in (q, k, problem.v))
-    gqa, rows = PackGQA.of(q, k.shape[1]), problem.sequences
+    gqa = PackGQA.of(q, k.shape[1])
     token_bytes = (k.shape[2] + v.shape[2]) * k.dtype.itemsize
     as_paged = paged.Problem(
         Sources(q.reshape(gqa.total_rows, -1), [x.reshape(len(x), -1) for x in (k, v)], None),
-        rows._replace(row=rows.row * gqa.group, row_stop=rows.row_stop * gqa.group),
+        problem.sequences.with_gqa_packing(gqa.group),
         is_ragged=True,
         gqa=gqa,
         layout=PagedLayout(1, len(k), 1, problem.most_keys, token_bytes),
@@ -52,9 +47,8 @@ def _attend(name: str, problem: paged.Problem) -> list[Array]:
 
 
 def _rotated(problem: packed.Problem) -> tuple[Array, Array]:
-    """XLA applies rope beforehand. A position past the table gives NaN."""
+    """XLA applies rope beforehand."""
     assert problem.rope_cache is not None
     token, sequences = jnp.arange(len(problem.q)), problem.sequences
     own = jnp.searchsorted(sequences.row_stop.ravel(), token, "right", method="scan_unrolled")
-    table = jnp.pad(problem.rope_cache, [(0, 1), (0, 0)], constant_values=jnp.nan)
-    return apply_rope(problem.q, problem.k, token - sequences.row.ravel()[own], table)
+    return rotated(problem.q, problem.k, token - sequences.row.ravel()[own], problem.rope_cache)

@@ -13,14 +13,13 @@ from pallas_ops.attention.kv import fixups
 from pallas_ops.attention.kv.contiguous import ContiguousLoader
 from pallas_ops.attention.query_tiles import longest_first
 from pallas_ops.attention.scheduler import WorkTile, heads_in_l2
-from pallas_ops.mosaic import sm90
 from pallas_ops.mosaic.launch import persistent_blocks
 
 
 def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> str | None:
     if table is not None and table.shape[1] % fixups.ROTARY_MULTIPLE:
         return f"the Pallas kernel takes a multiple of {fixups.ROTARY_MULTIPLE} rotary channels"
-    return packed.refuses_shapes(q, k, v) or sm90.refuses_f32(q)
+    return packed.refuses_halves(q, k, v)
 
 
 def attend_packed(problem: packed.Problem) -> list[Array]:

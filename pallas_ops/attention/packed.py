@@ -14,6 +14,7 @@ from pallas_ops.attention import query_tiles
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.query_tiles import QueryTile
 from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic.sm90 import refuses_f32
 from pallas_ops.references.attention import Window
 
 
@@ -53,6 +54,11 @@ def refuses_shapes(q: Array, k: Array, v: Array, *others: Any) -> str | None:
     if max(q.shape[-1], v.shape[-1]) > 256:
         return "the kernel takes head sizes up to 256"
     return "there are no keys" if k.size == 0 else None
+
+
+def refuses_halves(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> str | None:
+    """Why a kernel that takes only bf16 and f16 cannot take these arrays."""
+    return refuses_shapes(q, k, v) or refuses_f32(q)
 
 
 def varlen_attention(

@@ -58,6 +58,10 @@ class QueryTile(NamedTuple):
         start, stop = mask.key_range(self.keys, first + self.shift, last - first + 1)
         return KeyRange(start, jnp.where(self.row < self.row_stop, stop, start))
 
+    def with_gqa_packing(self, group: int) -> Self:
+        """Turns rows that are tokens into `group` rows for each token."""
+        return self._replace(row=self.row * group, row_stop=self.row_stop * group)
+
     def sink(self, logit: Array) -> Array:
         """A sink counts in the first split only, and not for padding."""
         return logit + jnp.where((self.split == 0) & (self.sequence >= 0), 0.0, -jnp.inf)

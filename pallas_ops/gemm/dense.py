@@ -12,10 +12,11 @@ from pallas_ops.gemm import grouped, sm80, sm90
 from pallas_ops.gemm.config import FEW_TOKENS
 from pallas_ops.gemm.epilogue import Fusion, in_parts
 from pallas_ops.gemm.formats.half import TILE, TiledHalf
+from pallas_ops.gemm.grouped import is_quantized
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
 from pallas_ops.norm import kernels as norms
 from pallas_ops.quant.api import FP8Weight, MXFP4Array
-from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
+from pallas_ops.quant.api.weight import shape_of
 from pallas_ops.references.norm import rms_norm
 from pallas_ops.runtime import Padding
 from pallas_ops.runtime.gpu import HOPPER_ONLY
@@ -32,13 +33,13 @@ def is_untried_on_sm90(x: Array, weights: Sequence[Any], *others: Any, **options
 
 
 def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
-    return "the mma.sync kernel is for quantised weights" if _are_floats(weights) else None
+    return None if is_quantized(weights) else "the mma.sync kernel is for quantised weights"
 
 
 def loses_on_sm90(
     x: Array, weights: Sequence[Any], norm: Any, residual: Any, *_: Any, gated: bool, **__: Any
 ) -> str | None:
-    if not _are_floats(weights):
+    if is_quantized(weights):
         return None
     if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
         return "the kernel is for bf16 and f16 on Hopper"
@@ -66,13 +67,18 @@ def linear_sm90(
     quantize_input: bool,
 ) -> Array:
     tokens = x.reshape(-1, x.shape[-1])
-    if norm is not None and (norm_offset or not _are_floats(weights)):
+    if norm is not None and (norm_offset or is_quantized(weights)):
         tokens, norm = _normed(tokens, norm, eps=eps, weight_offset=norm_offset), None
     # In f16, x times the norm's weight could overflow.
     if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
         tokens, norm = rms_norm(tokens, norm, eps=eps), None
 
-    if gated and len(weights) == 1 and _are_floats(weights) and len(weights[0]) % (2 * TILE[0]):
+    if (
+        gated
+        and len(weights) == 1
+        and not is_quantized(weights)
+        and len(weights[0]) % (2 * TILE[0])
+    ):
         # The up must begin on a tile, so each matrix is padded by itself.
         weights, bias = jnp.split(weights[0], 2), bias and jnp.split(bias[0], 2)
 
@@ -109,10 +115,6 @@ def linear_sm80(
     fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
     name = format_of(weights[0]).kernel_name
     return grouped.gemm(sm80.SM80, name, tokens, stacks, sizes, fusion).reshape(*x.shape[:-1], -1)
-
-
-def _are_floats(weights: Sequence[Any]) -> bool:
-    return not any(isinstance(weight, QuantizedWeight) for weight in weights)
 
 
 def _as_matrix(x: Array | None) -> Array | None:

@@ -61,17 +61,17 @@ class Fusion:
         """Reads the terms for the strip of a matrix that starts at `column`."""
         own, stored = weights.locate(matrix, column)
 
-        def read(table: Ref, first: Array) -> Array:
+        def read(table: Ref) -> Array:
             if table.shape[0] == 1:
                 return table[0].astype(jnp.float32)
-            columns = jnp.minimum(first + own.column_of(sm90.row_index()), table.shape[0] - 1)
+            columns = jnp.minimum(stored + own.column_of(sm90.row_index()), table.shape[0] - 1)
             return indexed.load_values(table, columns).astype(jnp.float32)
 
-        scale = own.scale(lambda table: read(table, stored))
+        scale = own.scale(read)
         if self.biases is None:
             return Terms(scale, None)
         bias = self.biases[matrix % len(self.biases)]
-        return Terms(scale, read(bias.at[weights.group] if weights.group else bias, stored))
+        return Terms(scale, read(bias.at[weights.group] if weights.group else bias))
 
     def activate(self, products: Iterator[Array]) -> Array:
         """Returns a strip of the result, from the next product or from a gate and its up."""

@@ -4,15 +4,15 @@ import argparse
 import json
 import os
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
 
 import jax
 
-from benchmarks import baseline, report, runner, timing
-from benchmarks.suites import SUITES
+from benchmarks import pool, report, timing
+from benchmarks.suites import SUITES, chosen
 
 
 def main() -> int:
@@ -28,6 +28,10 @@ def main() -> int:
         help="a JSON file for one suite, or a folder that gets SUITE/results.json for each",
     )
     measure.add_argument("--baseline", type=Path, help="a checkout of another commit, to time too")
+    measure.add_argument("--rows", default="", metavar="REGEX", help="only the rows that match")
+    measure.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="processes that compile"
+    )
     show = commands.add_parser("report", help="print the table and the missed targets of a run")
     show.add_argument("suite", choices=SUITES)
     show.add_argument("results", type=Path, nargs="?", help="default: the recorded ones")
@@ -60,26 +64,22 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         parser.error(f"{options.baseline} is no checkout: it has no pallas_ops folder")
     if jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU")
-    chosen = [
-        (suite, workload)
-        for suite in options.suites
-        for workload in SUITES[suite]
-        if workload.subject in (options.ops or known)
-    ]
+    load = partial(chosen, options.suites, options.ops or known, options.rows)
+    if not (workloads := load()):
+        parser.error(f"no row matches {options.rows!r}")
+    homes = [next(name for name in options.suites if x in SUITES[name]) for x in workloads]
     files = {
         suite: report.results_file(suite, options.out) if options.out.is_dir() else options.out
-        for suite, _ in chosen
+        for suite in homes
     }
     for file in files.values():  # A path that cannot be written fails now, not after the run.
         file.parent.mkdir(exist_ok=True)
         file.open("a").close()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        other = options.baseline and baseline.load(options.baseline, Path(scratch))
-        records = runner.run([workload for _, workload in chosen], other)
+    records = pool.run(load, max(options.jobs, 1), options.baseline)
     ceiling = timing.copy_ceiling()
     for suite, file in files.items():
-        own = [record for (name, _), record in zip(chosen, records, strict=True) if name == suite]
+        own = [record for home, record in zip(homes, records, strict=True) if home == suite]
         results = report.results_of(own, ceiling)
         file.write_text(report.to_json(results))
         _show(suite, results)

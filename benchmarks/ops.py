@@ -1,11 +1,12 @@
 """A workload that sets one call of an op against plain JAX and other libraries."""
 
+import contextlib
 import importlib
 import importlib.util
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +17,11 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.runner import BASELINE, OURS, Call, Calls
 from pallas_ops.check.case import Case, Inputs, Random
+from pallas_ops.runtime import gpu
 
 REFERENCE, XLA, COPY = "reference", "XLA", "copy"
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_LEAST_CARD = (8, 6)
 
 
 def _same(x: Any) -> Any:
@@ -68,9 +72,13 @@ class Peer:
         return getattr(module, self.function)(**arguments, **self.options)
 
 
-def is_close(name: str, inputs: Inputs, got: Any, want: Any) -> bool:
-    """Every result must lie within 1% by relative norm, as peers round to bf16 along the way."""
-    return all(_distance(a, b) < 0.01 for a, b in zip(got, want, strict=False))
+def is_within(bound: float) -> Callable[[str, Inputs, Any, Any], bool]:
+    """Judges every result by its relative norm."""
+    return lambda name, inputs, *results: all(x < bound for x in map(_distance, *results))
+
+
+is_close = is_within(0.01)
+"""The usual bound, as peers round to bf16 along the way."""
 
 
 def is_equal(name: str, inputs: Inputs, got: Any, want: Any) -> bool:
@@ -84,8 +92,9 @@ class OpWorkload:
     Attributes:
       adjust: This changes the inputs that were drawn, on the host.
       is_right: This judges a contender by its name, the inputs, its results and the reference's.
-      reference: The reference is timed under this name.
+      reference: The reference is timed under this name, or with None is only checked against.
       implementation: This names a kernel that the default would pass over.
+      capability: Our kernel takes the tiles and the instructions of such a card.
     """
 
     case: Case
@@ -97,8 +106,9 @@ class OpWorkload:
     clock: timing.Clock = timing.COLD
     adjust: Callable[[Inputs], Inputs] = _same
     is_right: Callable[[str, Inputs, Any, Any], bool] = is_close
-    reference: str = REFERENCE
+    reference: str | None = REFERENCE
     implementation: str | None = None
+    capability: gpu.Capability | None = None
 
     def __str__(self) -> str:
         return str(self.case)
@@ -113,38 +123,51 @@ class OpWorkload:
 
     def programs(self, baseline: ModuleType | None) -> dict[str, Callable[[], Any]]:
         case, types = self.case, self.case.types(self.rows)
-        functions = {OURS: case.function(self.implementation), self.reference: case.function("xla")}
-        if baseline and not self.implementation:
-            op = next(c.op for c in baseline.check.cases.CASES if c.op.__name__ == self.subject)
-            functions[BASELINE] = replace(case, op=op).function(None)
-        lower = timing.lower_loop if self.clock is timing.IN_LOOP else timing.lower_repeatable
-        own = {name: partial(lower, f, types, case.in_place) for name, f in functions.items()}
+        lower: Any = timing.lower_loop if self.clock is timing.IN_LOOP else timing.lower_repeatable
+
+        def lowered(case: Case, implementation: str | None, **options: Any) -> Any:
+            with gpu.assumed_capability(self.capability):
+                return lower(case.function(implementation), types, case.in_place, **options)
+
+        untimed = {} if self.reference else {"compiler_options": _UNTUNED}
+        own = {
+            OURS: partial(lowered, case, self.implementation),
+            self.reference or REFERENCE: partial(lowered, case, "xla", **untimed),
+        }
+        if baseline and not self.implementation and (older := _in_version(baseline, case, types)):
+            own[BASELINE] = partial(lowered, older, None)
         return own | {name: partial(_lower, form, types) for name, form in self.forms.items()}
 
     def calls(self, compiled: Mapping[str, Any], *, only_ours: bool = False) -> Calls:
         """With several copies of the inputs, a contender's calls take turns on them."""
-        inputs = _on_device(self)
+        inputs = self._on_device()
         copies = [inputs, *(jax.tree.map(jnp.copy, inputs) for _ in range(self.clock.copies - 1))]
-        programs = {OURS: compiled[OURS]} if only_ours else compiled
+        timed = [name for name in compiled if self.reference or name != REFERENCE]
+        programs = {name: compiled[name] for name in ([OURS] if only_ours else timed)}
         each = [self._bind(programs, copy, with_peers=not only_ours) for copy in copies]
         if len(each) == 1:
             return each[0]
         return {name: _in_turn([calls[name] for calls in each]) for name in each[0]}
 
     def checker(self, compiled: Mapping[str, Any], calls: Calls) -> Callable[[str], None]:
-        def results(name: str) -> list[jax.Array]:
+        def results(call: Call) -> list[jax.Array]:
             """They are copied, since the next call may donate them."""
-            call = calls[name]
             got = call.as_ours(call()) if isinstance(call, Rival) else call()
             return [jnp.copy(jnp.from_dlpack(x)) for x in jax.tree.leaves(got)]
 
-        want, inputs = results(self.reference), _on_device(self)
+        inputs, program = self._on_device(), {REFERENCE: compiled[self.reference or REFERENCE]}
+        want = results(self._bind(program, inputs, with_peers=False)[REFERENCE])
 
         def check(name: str) -> None:
-            if not self.is_right(name, self.case.options | inputs, results(name), want):
+            if not self.is_right(name, self.case.options | inputs, results(calls[name]), want):
                 raise RuntimeError(f"{name} differs from the reference on {self}")
 
         return check
+
+    def _on_device(self) -> Inputs:
+        if self.adjust is _same:
+            return self.case.draw(self.rows, resize=_resize)
+        return jax.device_put(self.adjust(self.case.draw(self.rows)))
 
     def _bind(self, compiled: Mapping[str, Any], inputs: Inputs, *, with_peers: bool) -> Calls:
         bind = timing.bind_loop if self.clock is timing.IN_LOOP else timing.bind_repeatable
@@ -160,9 +183,10 @@ class OpWorkload:
 
 
 def on_sm80(workload: OpWorkload, targets: Mapping[str, float]) -> OpWorkload:
-    """Returns the same call on the `mma.sync` kernel."""
+    """Returns the same call on the `mma.sync` kernel, as a card with 99 KiB would run it."""
     case = replace(workload.case, label=f"{workload.case.label}, sm80")
-    return replace(workload, case=case, targets=targets, implementation="pallas:sm80")
+    how: Inputs = {"implementation": "pallas:sm80", "capability": _LEAST_CARD}
+    return replace(workload, case=case, targets=targets, **how)
 
 
 def fixed(values: Any) -> Random:
@@ -180,9 +204,18 @@ def least_bytes(case: Case, rows: int) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((read, results)))
 
 
-@lru_cache(maxsize=1)
-def _on_device(workload: OpWorkload) -> Inputs:
-    return jax.device_put(workload.adjust(workload.case.draw(workload.rows)))
+def _in_version(library: ModuleType, case: Case, types: Inputs) -> Case | None:
+    """Returns the case in another version of the library, unless that lacks its op or options."""
+    for other in library.check.cases.CASES:
+        if other.op.__name__ == case.op.__name__:
+            with contextlib.suppress(TypeError, ValueError):
+                jax.eval_shape((older := replace(case, op=other.op)).function("xla"), types)
+                return older
+            break
+    return None
+
+
+_resize = jax.jit(jnp.resize, static_argnums=1)
 
 
 def _lower(form: Form, types: Inputs) -> Any:

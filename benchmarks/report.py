@@ -17,6 +17,10 @@ _SLOWEST_AGAINST_BASELINE = 0.97
 _DISTRIBUTIONS = {
     "torch.compile": "torch",
     "PyTorch int4": "torch",
+    "PyTorch": "torch",
+    "FA2": "torch",
+    "FLA": "fla-core",
+    "DeepGEMM": "sgl-deep-gemm",
     "Liger": "liger-kernel",
     "FA3": "tokenspeed-fa3",
     "FlashMLA": "sglang-kernel",

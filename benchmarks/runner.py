@@ -1,10 +1,10 @@
-"""The benchmark runner. It compiles in parallel, then checks and times one call at a time."""
+"""The benchmark runner of one process. It compiles and checks its workloads, then times them."""
 
 import contextlib
 import statistics
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ import jax
 from benchmarks import timing
 
 OURS, BASELINE = "pallas-ops", "baseline"
+_WHOLE = "the workload"
 _ROUNDS_AGAINST_BASELINE = 3
 
 Call = Callable[[], Any]
@@ -56,22 +57,35 @@ class Workload(Protocol):
         """Returns a function that raises if the named contender computes something else."""
 
 
-def run(workloads: Sequence[Workload], baseline: ModuleType | None = None) -> list[Record]:
+def run(
+    workloads: Iterable[Workload],
+    baseline: ModuleType | None = None,
+    wait_for_the_gpu: Callable[[], None] = lambda: None,
+) -> list[Record]:
     """Returns a record for each workload. A contender that fails is listed there, and not timed."""
-    records: list[Record] = [{"case": str(workload), "us": {}} for workload in workloads]
-    jobs = list(zip(workloads, _compile(workloads, records, baseline), records, strict=True))
+    jobs = [_set_up(workload, baseline) for workload in workloads]
+    wait_for_the_gpu()
     # The profiler slows launches for good, so whatever goes by the wall clock goes first.
     for workload, compiled, record in jobs:
         if workload.clock.is_wall:
-            with _noting_failure(record, "the workload"):
-                _measure(workload, compiled, record)
+            with _noting_failure(record, _WHOLE):
+                calls = workload.calls(compiled)
+                _check(workload, compiled, calls, record)
+                _measure(workload, calls, record)
+                del calls
     for workload, compiled, record in jobs:
-        with _noting_failure(record, "the workload"):
-            if workload.clock.is_wall:
-                _profile(workload, workload.calls(compiled, only_ours=True)[OURS], record)
-            else:
-                _profile(workload, _measure(workload, compiled, record), record)
-    return records
+        with _noting_failure(record, _WHOLE):
+            calls = workload.calls(compiled, only_ours=workload.clock.is_wall)
+            if not workload.clock.is_wall:
+                _measure(workload, calls, record)
+            _profile(workload, calls[OURS], record)
+            del calls
+        print(record, flush=True)
+    return [record for _, _, record in jobs]
+
+
+def failed(workload: Workload, reason: str) -> Record:
+    return {"case": str(workload), "us": {}, "failed": {_WHOLE: reason}}
 
 
 def fastest_forms(times: Mapping[str, float]) -> dict[str, float]:
@@ -82,33 +96,43 @@ def fastest_forms(times: Mapping[str, float]) -> dict[str, float]:
     return least
 
 
-def _compile(
-    workloads: Sequence[Workload], records: Sequence[Record], baseline: ModuleType | None
-) -> list[dict[str, Any]]:
-    """Threads, unlike processes, share XLA's lock on the GPU, so its autotuner is undisturbed."""
-    futures: list[dict[str, Any]] = [{} for _ in workloads]
-    compiled: list[dict[str, Any]] = [{} for _ in workloads]
+def _set_up(
+    workload: Workload, baseline: ModuleType | None
+) -> tuple[Workload, dict[str, Any], Record]:
+    """Checking here also has the peers compile. A model is too large to check beside others."""
+    record: Record = {"case": str(workload), "us": {}}
+    futures, compiled = {}, {}
     with ThreadPoolExecutor() as pool:
-        for workload, record, own in zip(workloads, records, futures, strict=True):
-            for name, lower in workload.programs(baseline).items():
-                with _noting_failure(record, name):
-                    own[name] = pool.submit(lower().compile)
-    for record, own, programs in zip(records, futures, compiled, strict=True):
-        for name, future in own.items():
+        for name, lower in workload.programs(baseline).items():
             with _noting_failure(record, name):
-                programs[name] = future.result()
-    return compiled
+                futures[name] = pool.submit(lower().compile)
+    for name, future in futures.items():
+        with _noting_failure(record, name):
+            compiled[name] = future.result()
+    if not workload.clock.is_wall:
+        with _noting_failure(record, _WHOLE):
+            _check(workload, compiled, workload.calls(compiled), record)
+    return workload, compiled, record
 
 
-def _measure(workload: Workload, compiled: Mapping[str, Any], record: Record) -> Call:
-    """Fills in the record's times, and returns our call."""
-    calls = workload.calls(compiled)
-    check, clock = workload.checker(compiled, calls), workload.clock
-    samples: dict[str, list[dict[str, float]]] = {}
-    for name, call in calls.items():
+def _check(workload: Workload, compiled: Mapping[str, Any], calls: Calls, record: Record) -> None:
+    check = workload.checker(compiled, calls)
+    for name in calls:
         with _noting_failure(record, name):
             check(name)
-            samples[name] = [clock.measure(call)]
+
+
+def _measure(workload: Workload, calls: Calls, record: Record) -> None:
+    """Fills in the times of the contenders that passed their check."""
+    clock, failures = workload.clock, record.get("failed", {})
+    if failures.keys() & {OURS, _WHOLE}:
+        return
+    samples: dict[str, list[dict[str, float]]] = {}
+    for name, call in calls.items():
+        if name not in failures:
+            with _noting_failure(record, name):
+                jax.block_until_ready(call())
+                samples[name] = [clock.measure(call)]
     if {OURS, BASELINE} <= samples.keys():
         for name in (OURS, BASELINE) * (_ROUNDS_AGAINST_BASELINE - 1):
             samples[name].append(clock.measure(calls[name]))
@@ -122,8 +146,6 @@ def _measure(workload: Workload, compiled: Mapping[str, Any], record: Record) ->
             record["forms"] = forms
     if workload.bytes_moved:
         record["bytes"] = workload.bytes_moved
-    print(record, flush=True)
-    return calls[OURS]
 
 
 def _profile(workload: Workload, call: Call, record: Record) -> None:
@@ -146,4 +168,4 @@ def _noting_failure(record: Record, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         traceback.print_exc(limit=-3)
-        record.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[:300]
+        record.setdefault("failed", {}).setdefault(name, f"{type(error).__name__}: {error}"[:300])

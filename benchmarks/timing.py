@@ -151,10 +151,10 @@ def copy_ceiling() -> int:
 
 
 def lower_repeatable(
-    function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str]
+    function: Callable[[Inputs], Any], types: Inputs, in_place: Sequence[str], **options: Any
 ) -> Any:
-    """Lowers one call, with the arguments `in_place` donated."""
-    joined = jax.jit(lambda donated, others: function(donated | others), donate_argnums=0)
+    """Lowers one call, with the arguments `in_place` donated. The `options` are `jit`'s."""
+    joined = jax.jit(lambda own, others: function(own | others), donate_argnums=0, **options)
     return joined.lower(*_split_inputs(types, in_place))
 
 

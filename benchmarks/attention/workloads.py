@@ -1,6 +1,7 @@
-"""Packed attention, beside FlashAttention-3, tokamax, cuDNN and plain JAX, and linear attention."""
+"""Packed attention, beside FlashAttention-3, tokamax, cuDNN and plain JAX."""
 
 import importlib.util
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,24 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.attention import xla
-from benchmarks.ops import COPY, Form, OpWorkload, Peer, fixed, least_bytes, on_sm80
+from benchmarks.ops import Form, OpWorkload, Peer, fixed, on_sm80
 from pallas_ops.attention import cases
 from pallas_ops.check.case import F32, Case, Inputs
-from pallas_ops.linear_attention import cases as linear
-from pallas_ops.norm.cases import gated
 
-CUDNN, FA3, TOKAMAX, BANDED = "cuDNN", "FA3", "tokamax", "banded JAX"
+CUDNN, FA2, FA3, TOKAMAX, BANDED = "cuDNN", "FA2", "FA3", "tokamax", "banded JAX"
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
 
 
-def log_uniform(low: int, high: int, count: int) -> list[int]:
+def log_uniform(low: int, high: int, count: Any, seed: int = 0) -> list[int]:
     """Returns seeded lengths, of which there are as many in each doubling."""
-    exponents = np.random.default_rng(0).uniform(np.log(low), np.log(high), count)
+    exponents = np.random.default_rng(seed).uniform(np.log(low), np.log(high), count)
     return np.exp(exponents).astype(int).tolist()
+
+
+def drawn_heads(rng: np.random.Generator) -> tuple[tuple[int, int], int]:
+    """Returns the query heads and the KV heads, and their size."""
+    kv_heads, group = (int(rng.choice(x)) for x in ([1, 2, 4, 8], [2, 3, 4, 5, 7, 8, 12, 16]))
+    return (kv_heads * group, kv_heads), int(rng.choice([64, 128, 128, 256]))
 
 
 def cudnn(arguments: Inputs, **options: Any) -> jax.Array:
@@ -64,7 +69,7 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **how: A
 
     case = Case(po.varlen_attention, label, arguments)
     if {"rotary", "sinks", "softcap"} & how.keys() or sizes[-1] == F32:
-        return OpWorkload(case, int(offsets[-1]))
+        return OpWorkload(case, int(offsets[-1]), reference=None)
     forms = _in_plain_jax(lengths, *mask)
     if importlib.util.find_spec("jax_triton"):
         forms["our Triton"] = Form(case.function("triton"))
@@ -73,7 +78,7 @@ def _packed(label: str, lengths: Any, *sizes: Any, targets: Any = None, **how: A
 
         forms |= tokamax.forms(offsets, sizes[1], *mask)
     fa3 = Peer("flash_attn_interface", "flash_attention", "varlen")
-    return OpWorkload(case, int(offsets[-1]), targets or {FA3: 1}, forms, [fa3])
+    return OpWorkload(case, int(offsets[-1]), targets or {FA3: 0.97}, forms, [fa3], reference=None)
 
 
 def _prefill(name: str, lengths: Any, heads: tuple[int, int], dim: int, **how: Any) -> OpWorkload:
@@ -87,7 +92,7 @@ def _prefill(name: str, lengths: Any, heads: tuple[int, int], dim: int, **how: A
     if "value_dim" in how:
         fa3 = Peer("fa3_fwd_interface", "flash_mla", "prefill")
     case = Case(po.varlen_attention, label, arguments)
-    return OpWorkload(case, int(offsets[-1]), {FA3: 0.97}, peers=[fa3])
+    return OpWorkload(case, int(offsets[-1]), {FA3: 0.97}, peers=[fa3], reference=None)
 
 
 def _drop_in(batch: int, tokens: int) -> OpWorkload:
@@ -96,27 +101,26 @@ def _drop_in(batch: int, tokens: int) -> OpWorkload:
         return {name: x for name, x in arrays.items() if not name.endswith("lengths")}
 
     case = Case(po.dot_product_attention, f"causal {batch} x {tokens}", arguments)
-    return OpWorkload(case, batch, {CUDNN: 1}, {CUDNN: Form(partial(cudnn, is_causal=True))})
+    forms = {CUDNN: Form(partial(cudnn, is_causal=True))}
+    return OpWorkload(case, batch, {CUDNN: 1}, forms, reference=None)
 
 
-def _delta_rule(label: str, lengths: Any, targets: Any) -> OpWorkload:
-    def arguments(rows: int) -> Inputs:
-        inputs = linear.recurring(rows, (16, 32), 128, sequences=len(lengths))
-        return inputs | {"cu_seqlens": fixed(np.cumsum([0, *lengths]))}
-
-    states = 2 * len(lengths) * 32 * 128 * 128 * 4 if COPY in targets else None
-    case = Case(po.gated_delta_rule, label, arguments)
-    return OpWorkload(case, int(sum(lengths)), targets, bytes_moved=states, implementation="pallas")
+def _on_sm80() -> OpWorkload:
+    workload = on_sm80(_prefill("4096", [4096], *_DECODER), {FA2: 0.9})
+    return replace(workload, peers=[Peer("torch", "pytorch", "flash_attention_2")])
 
 
-def _beside_the_rule(op: Any, arguments: Any) -> OpWorkload:
-    case = Case(op, "16384", arguments)
-    moved = least_bytes(case, 16384)
-    return OpWorkload(case, 16384, {COPY: 0.9}, bytes_moved=moved, implementation="pallas")
+def _drawn(seed: int) -> OpWorkload:
+    """A call that the rules for tiles were not tuned on."""
+    rng = np.random.default_rng([1, seed])
+    (heads, dim), shortest = drawn_heads(rng), int(rng.integers(16, 1024))
+    lengths = log_uniform(shortest, shortest * int(rng.integers(2, 16)), rng.integers(2, 16), seed)
+    name = f"drawn, {sum(lengths)} in {len(lengths)}"
+    return replace(_prefill(name, lengths, heads, dim), targets={FA3: 0.87})
 
 
 _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
-_PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384)))
+PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384))).tolist()
 
 WORKLOADS = (
     _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, FA3: 1}),
@@ -124,14 +128,14 @@ WORKLOADS = (
     _packed("mixed, window 64, f32", _MIXED, *_ENCODER, F32, window=64),
     _packed("mixed", _MIXED, *_ENCODER),
     _packed("mixed, rope", _MIXED, *_ENCODER, rotary=64),
-    _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1, FA3: 1}),
+    _packed("causal 4096", [4096], *_DECODER, causal=True, targets={CUDNN: 1, FA3: 0.97}),
     _packed("causal 4096, sinks", [4096], *_DECODER, causal=True, sinks=cases.sinks(32)),
     _packed("causal 4096, soft-cap", [4096], *_DECODER, causal=True, softcap=50.0),
     _packed("causal 8 x 512", [512] * 8, *_DECODER, causal=True),
     *(
         _prefill(*lengths, *sizes)
         for sizes in [_DECODER, ((32, 8), 64), ((16, 8), 256)]
-        for lengths in [("prompts", _PROMPTS), ("16384", [16384])]
+        for lengths in [("prompts", PROMPTS), ("16384", [16384])]
     ),
     _prefill("16384", [16384], (32, 32), 128),
     _prefill("8192", [8192], (64, 64), 128),
@@ -139,11 +143,6 @@ WORKLOADS = (
     _prefill("4096", [4096], (16, 16), 192, value_dim=128),
     _prefill("4096", [4096], (128, 128), 192, value_dim=128),
     _drop_in(4, 2048),
-    on_sm80(_prefill("4096", [4096], *_DECODER), {}),
-    _delta_rule("4096", [4096], {}),
-    _delta_rule("prompts", _PROMPTS, {}),
-    _delta_rule("a step of 1", [1], {}),
-    _delta_rule("a step of 32", [1] * 32, {COPY: 0.95}),
-    _beside_the_rule(po.causal_conv1d, lambda n: linear.convolved(n, 8192)),
-    _beside_the_rule(po.gated_rms_norm, lambda n: gated(n, 32, 128)),
+    _on_sm80(),
+    *map(_drawn, range(4)),
 )

@@ -1,6 +1,7 @@
 """Quantised matmuls, beside the same product in bf16."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 import pallas_ops as po
-from benchmarks.ops import Form, OpWorkload, Peer, on_sm80
+from benchmarks.ops import Form, OpWorkload, Peer, is_within, on_sm80
 from pallas_ops.check.case import F16, Case, Inputs
 from pallas_ops.gemm import cases
 
-BF16, HUMMING = "bf16", "Humming"
+BF16, DEEP_GEMM, HUMMING = "bf16", "DeepGEMM", "Humming"
 _LARGE, _SQUARE = (8192, 28672), (4096, 4096)
 
 
@@ -37,7 +38,7 @@ def _marlin(
     if tokens <= 16:
         peers.append(Peer("torch", "pytorch", "int4_matmul", {"weight_of": weight_of}))
     forms = _in_bf16(lambda inputs: weight_of(**inputs).dequantize(jnp.bfloat16))
-    return OpWorkload(case, tokens, targets, forms, [] if how else peers)
+    return OpWorkload(case, tokens, targets, forms, [] if how else peers, reference=None)
 
 
 def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> OpWorkload:
@@ -47,14 +48,33 @@ def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> OpWorkload:
 
     arguments = partial(cases.nvfp4_product, k=shape[0], n=shape[1])
     case = Case(cases.nvfp4_matmul, f"{tokens} x {shape[0]} x {shape[1]}", arguments)
-    return OpWorkload(case, tokens, targets, _in_bf16(weight))
+    return OpWorkload(case, tokens, targets, _in_bf16(weight), reference=None)
 
 
 def _linear(name: str, stored: Callable[..., Any], tokens: int, k: int, n: int) -> OpWorkload:
     arguments = partial(cases.linear_product, k=k, n=n, weight=stored(n, k))
     case = Case(po.linear, f"{tokens} x {k} x {n}, {name}", arguments)
     forms = _in_bf16(lambda inputs: inputs["weight"].dequantize(jnp.bfloat16).T)
-    return OpWorkload(case, tokens, forms=forms, implementation="pallas")
+    return OpWorkload(case, tokens, forms=forms, reference=None, implementation="pallas")
+
+
+def _fp8(tokens: int, k: int, n: int) -> OpWorkload:
+    """DeepGEMM rounds the tokens to FP8, which puts it some 3% from the reference."""
+
+    def is_right(name: str, *results: Any) -> bool:
+        return is_within(0.04 if name == DEEP_GEMM else 0.01)(name, *results)
+
+    workload, peer = (
+        _linear("FP8 blocks", cases.fp8, tokens, k, n),
+        Peer("deep_gemm", "deep_gemm", "fp8_matmul"),
+    )
+    targets = {DEEP_GEMM: 1 if tokens <= 128 else 0.9}
+    return replace(workload, targets=targets, peers=[peer], is_right=is_right)
+
+
+def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
+    """At these sizes, whole tiles would leave much of the GPU idle in the last wave."""
+    return _marlin(tokens, shape, "", {HUMMING: 1} | ({BF16: 0.85} if tokens >= 256 else {}))
 
 
 WORKLOADS = (
@@ -65,7 +85,11 @@ WORKLOADS = (
     _marlin(1, _SQUARE, "", {BF16: 1.4}),
     _marlin(16, _SQUARE, "", {BF16: 1.4}),
     _marlin(128, _SQUARE, "", {}),
-    _marlin(768, _SQUARE, "", {HUMMING: 1}),
+    *(_with_last_wave(tokens, *_SQUARE) for tokens in (384, 768)),
+    *(_with_last_wave(tokens, 4096, 6144) for tokens in (384, 512, 768)),
+    _with_last_wave(512, 2048, 5120),
+    _with_last_wave(256, 14336, 4096),
+    _with_last_wave(64, 3584, 37888),
     _marlin(16, _LARGE, ", zero points", {}, has_zeros=True, scale_dtype=F16),
     _marlin(16, _LARGE, ", act-order", {}, has_perm=True),
     _marlin(16, _LARGE, ", 8 bits", {}, bits=8),
@@ -73,7 +97,8 @@ WORKLOADS = (
     _nvfp4(16, _LARGE, {BF16: 2.2}),
     _nvfp4(4096, _LARGE, {}),
     _nvfp4(1, _SQUARE, {}),
-    *(_linear("FP8 blocks", cases.fp8, tokens, 7168, 4096) for tokens in (1, 16, 128, 4096)),
+    *(_fp8(tokens, 7168, 4096) for tokens in (1, 16, 128, 4096)),
+    *(_fp8(tokens, *_LARGE) for tokens in (16, 128)),
     *(_linear("MXFP4", cases.mxfp4, tokens, *_LARGE) for tokens in (1, 16)),
     *(on_sm80(_marlin(tokens, _LARGE, "", {}), {BF16: 2.5}) for tokens in (1, 16)),
 )

@@ -1,8 +1,9 @@
 """DeepSeek-V3's router, and a layer of Qwen3-30B-A3B's experts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,17 @@ from pallas_ops.moe import cases
 
 SGLANG = "SGLang"
 _ROUTED, _K = 256, 8
-_EXPERTS, _WIDTH, _INNER = 128, 2048, 768
 _FORMATS: dict[str, Callable[..., Any]] = {"FP8 blocks": fp8, "MXFP4": mxfp4}
+
+
+class Layer(NamedTuple):
+    experts: int
+    k: int
+    width: int
+    inner: int
+
+
+QWEN3 = _EXPERTS, _, _WIDTH, _INNER = Layer(128, _K, 2048, 768)
 
 
 def _sglang(function: str, **options: Any) -> list[Peer]:
@@ -74,14 +84,16 @@ def _grouped_matmul(rows: int) -> OpWorkload:
     return OpWorkload(case, rows, forms={XLA: _form(xla.grouped_matmul)})
 
 
-def _layer(tokens: int, targets: Any) -> OpWorkload:
-    def arguments(rows: int) -> Inputs:
-        return cases.routed(rows, _EXPERTS, _K, _WIDTH, _INNER) | _ids(rows, _EXPERTS)
+def layer_arguments(tokens: int, layer: Layer = QWEN3) -> Inputs:
+    return cases.routed(tokens, *layer) | _ids(tokens, layer.experts)
 
+
+def _layer(tokens: int, targets: Any) -> OpWorkload:
     touched, each = len(np.unique(_choices(tokens, _EXPERTS))), 3 * _WIDTH * _INNER
     forms = {f"{XLA}, {name}": _form(layer) for name, layer in xla.layers(tokens).items()}
-    case = Case(po.fused_moe, f"{tokens}", arguments)
-    return OpWorkload(case, tokens, targets, forms, _sglang("fused_moe"), 2 * touched * each)
+    case = Case(po.fused_moe, f"{tokens}", layer_arguments)
+    peers, moved = _sglang("fused_moe"), 2 * touched * each
+    return OpWorkload(case, tokens, targets, forms, peers, moved, reference=None)
 
 
 def _quantised(name: str, stored: Callable[..., Any], tokens: int) -> OpWorkload:
@@ -89,8 +101,7 @@ def _quantised(name: str, stored: Callable[..., Any], tokens: int) -> OpWorkload
         "gate_up": stored(_EXPERTS, 2 * _INNER, _WIDTH),
         "down": stored(_EXPERTS, _WIDTH, _INNER),
     }
-    floats = _layer(tokens, {}).case
-    case = Case(po.fused_moe, f"{tokens}, {name}", lambda rows: floats.arguments(rows) | stacks)
+    case = Case(po.fused_moe, f"{tokens}, {name}", lambda rows: layer_arguments(rows) | stacks)
     return OpWorkload(case, tokens, implementation="pallas")
 
 
@@ -106,7 +117,7 @@ WORKLOADS = (
     _layer(1, {XLA: 1}),
     _layer(16, {COPY: 0.9, SGLANG: 1}),
     _layer(512, {}),
-    _layer(4096, {SGLANG: 1}),
+    _layer(4096, {SGLANG: 1.4}),
     *(_quantised(*kind, tokens) for kind in _FORMATS.items() for tokens in (1, 16, 4096)),
-    on_sm80(_layer(16, {}), {COPY: 0.8}),
+    on_sm80(replace(_layer(16, {}), forms={}, peers=()), {COPY: 0.8}),
 )

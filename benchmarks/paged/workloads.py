@@ -8,10 +8,10 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks import timing
-from benchmarks.attention.workloads import CUDNN, FA3, cudnn, log_uniform
-from benchmarks.ops import COPY, Form, OpWorkload, Peer, fixed
+from benchmarks.attention.workloads import CUDNN, FA3, cudnn, drawn_heads, log_uniform
+from benchmarks.ops import COPY, Form, OpWorkload, Peer, fixed, on_sm80
 from pallas_ops.attention.cases import sinks
-from pallas_ops.check.case import BF16, E4M3, Case, Inputs, normal
+from pallas_ops.check.case import BF16, E4M3, Case, Inputs, Random, normal
 
 FLASH_MLA = "FlashMLA"
 _LATENT = 576
@@ -66,6 +66,7 @@ def _paged(
         peers=[Peer("flash_attn_interface", "flash_attention", "paged")] * has_peers,
         bytes_moved=2 * sum(lengths) * kv_heads * dim * jnp.dtype(dtype).itemsize,
         clock=timing.SCHEDULED,
+        reference=None,
     )
 
 
@@ -80,11 +81,24 @@ def _latent(sequences: int, length: int, heads: int, target: float) -> OpWorkloa
         peers=[Peer("sgl_kernel", "flash_mla", "decode")],
         bytes_moved=2 * sequences * length * _LATENT,
         clock=timing.SCHEDULED,
+        reference=None,
     )
+
+
+def _drawn(seed: int) -> OpWorkload:
+    """A step that the rules for tiles and splits were not tuned on."""
+    rng = np.random.default_rng([2, seed])
+    (heads, dim), shortest = drawn_heads(rng), int(rng.integers(16, 1024))
+    lengths = log_uniform(shortest, shortest * int(rng.integers(2, 64)), rng.integers(2, 99), seed)
+    label = f"drawn, {sum(lengths)} in {len(lengths)}"
+    return _paged(label, lengths, (*heads, dim), targets={FA3: 0.9})
 
 
 _EVEN, _SHORT, _ONE_LONG = [4096] * 32, [512] * 128, [32768] + [512] * 31
 _MIXED, _WIDE = log_uniform(64, 16384, 64), 131072
+_TREES = Random(
+    (32, 16, 16), bool, lambda rng, size: np.tri(16) * (rng.random((32, 16, 16)) < 0.3) + np.eye(16)
+)
 
 WORKLOADS = (
     _paged("32 x 4096", _EVEN, targets={CUDNN: 0.97, FA3: 1}),
@@ -116,4 +130,8 @@ WORKLOADS = (
         for size in [(32, 4096), (1, 32768)]
         for heads, target in [(16, 1), (128, 0.9)]
     ),
+    _paged("32 x 4096, 16 queries", _EVEN, queries=16),
+    _paged("32 x 4096, a tree of 16", _EVEN, queries=16, tree_mask=_TREES),
+    on_sm80(_paged("32 x 4096", _EVEN), {COPY: 0.8}),
+    *map(_drawn, range(6)),
 )

@@ -1,4 +1,4 @@
-"""What the peers on PyTorch share, and PyTorch's own 4-bit matmul."""
+"""What the peers on PyTorch share, and PyTorch's own kernels."""
 
 import importlib.metadata
 from collections.abc import Callable
@@ -48,3 +48,49 @@ def int4_matmul(x: jax.Array, weight_of: Callable[..., po.MarlinWeight], **array
     tokens, packed, table = tensors((x, pairs[..., 0] << 4 | pairs[..., 1], table))
     repacked = torch._convert_weight_to_int4pack(packed, 8)
     return {"PyTorch int4": finished(torch._weight_int4pack_mm, tokens, repacked, size, table)}
+
+
+def flash_attention_2(cu_seqlens: jax.Array, causal: bool, **arrays: Any) -> Calls:
+    """With a cotangent `dy` among the arrays, it gives the gradients too."""
+    offsets, longest = tensors(cu_seqlens), int(jnp.diff(cu_seqlens).max())
+
+    def attend(*qkv: Any) -> Any:
+        lengths = offsets, offsets, longest, longest
+        return torch.ops.aten._flash_attention_forward(*qkv, *lengths, 0.0, causal, False)[0]
+
+    qkv = [arrays[name] for name in "qkv"]
+    if "dy" in arrays:
+        return {"FA2": _with_gradients(attend, qkv, arrays["dy"])}
+    return {"FA2": finished(attend, *tensors(qkv))}
+
+
+def grouped_matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, dy: Any) -> Calls:
+    ends = tensors(group_sizes.cumsum())
+    return {
+        "PyTorch": _with_gradients(lambda x, w: torch._grouped_mm(x, w.mT, ends), [x, weights], dy)
+    }
+
+
+def fused_moe(ids: jax.Array, dy: jax.Array, **arrays: Any) -> Calls:
+    choices, experts = tensors((ids, jnp.arange(len(arrays["down"]))))
+
+    def layer(x: Any, weights: Any, gate_up: Any, down: Any) -> Any:
+        in_order, order = choices.flatten().sort()
+        ends = torch.searchsorted(in_order, experts, right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends).chunk(2, -1)
+        y = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, ends)
+        by_token = torch.empty_like(y).index_copy(0, order, y).unflatten(0, ids.shape)
+        return torch.einsum("tk,tkh->th", weights.to(y.dtype), by_token)
+
+    primals = [arrays[name] for name in ("x", "weights", "gate_up", "down")]
+    return {"PyTorch": _with_gradients(layer, primals, dy)}
+
+
+def _with_gradients(function: Callable[..., Any], primals: Any, dy: jax.Array) -> Call:
+    primals, cotangent = [x.requires_grad_() for x in tensors(primals)], tensors(dy)
+
+    def both() -> list[Any]:
+        y = function(*primals)
+        return [x.contiguous() for x in (y.detach(), *torch.autograd.grad(y, primals, cotangent))]
+
+    return finished(both)

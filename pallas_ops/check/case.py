@@ -27,9 +27,9 @@ class Random:
     sample: Callable[[np.random.Generator, int], np.ndarray]
     is_updated: bool = False
 
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, resize: Callable[..., Any] = np.resize) -> Any:
         values = self.sample(rng, min(math.prod(self.shape), _PERIOD))
-        return np.resize(values.astype(self.dtype), self.shape)
+        return resize(values.astype(self.dtype), self.shape)
 
 
 def normal(*shape: int, dtype: DTypeLike = BF16, mean: float = 0.0, std: float = 1.0) -> Random:
@@ -106,9 +106,10 @@ class Case:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self._arrays(rows)
         )
 
-    def draw(self, rows: int, seed: int = 0) -> Inputs:
+    def draw(self, rows: int, seed: int = 0, resize: Callable[..., Any] = np.resize) -> Inputs:
+        """With `jnp.resize`, large arrays are filled on the device."""
         rng = np.random.default_rng(seed)
-        return jax.tree.map(lambda x: x.draw(rng), self._arrays(rows))
+        return jax.tree.map(lambda x: x.draw(rng, resize), self._arrays(rows))
 
     def function(self, implementation: str | None) -> Callable[[Inputs], Any]:
         """The op as a function of what `draw` returns."""

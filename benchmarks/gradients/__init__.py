@@ -1,0 +1,1 @@
+"""The gradients suite: its workloads and its recorded results."""

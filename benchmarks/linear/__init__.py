@@ -1,0 +1,1 @@
+"""The linear attention suite: its workloads and its recorded results."""

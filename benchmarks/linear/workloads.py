@@ -1,0 +1,62 @@
+"""The ops of a Qwen3-Next linear layer, beside FLA."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import pallas_ops as po
+from benchmarks import timing
+from benchmarks.attention.workloads import PROMPTS
+from benchmarks.ops import COPY, XLA, OpWorkload, Peer, fixed, least_bytes
+from pallas_ops.check.case import Case, Inputs
+from pallas_ops.linear_attention import cases
+from pallas_ops.norm.cases import gated
+
+FLA = "FLA"
+_HEADS, _DIM, _ROWS = (16, 32), 128, 16384
+
+
+def _delta_rule(label: str, lengths: Sequence[int], targets: Mapping[str, float]) -> OpWorkload:
+    def arguments(rows: int) -> Inputs:
+        inputs = cases.recurring(rows, _HEADS, _DIM, sequences=len(lengths))
+        return inputs | {"cu_seqlens": fixed(np.cumsum([0, *lengths]))}
+
+    return OpWorkload(
+        Case(po.gated_delta_rule, label, arguments),
+        int(sum(lengths)),
+        targets,
+        peers=[Peer("fla", "fla", "gated_delta_rule")],
+        bytes_moved=2 * len(lengths) * _HEADS[1] * _DIM * _DIM * 4 if COPY in targets else None,
+        clock=timing.SCHEDULED,
+        reference=XLA,
+        implementation="pallas",
+    )
+
+
+def _by_row(op: Any, label: str, arguments: Any) -> OpWorkload:
+    case = Case(op, f"{_ROWS} x {label}", arguments)
+    return OpWorkload(
+        case,
+        _ROWS,
+        {COPY: 0.9},
+        bytes_moved=least_bytes(case, _ROWS),
+        clock=timing.SCHEDULED,
+        reference=XLA,
+        implementation="pallas",
+    )
+
+
+def _convolved(rows: int) -> Inputs:
+    offsets = {"cu_seqlens": fixed(np.cumsum([0, *PROMPTS]))}
+    return cases.convolved(rows, 8192, sequences=len(PROMPTS)) | offsets
+
+
+WORKLOADS = (
+    _delta_rule("4096", [4096], {FLA: 1.3}),
+    _delta_rule("prompts", PROMPTS, {FLA: 1.3}),
+    _delta_rule("a step of 1", [1], {FLA: 1}),
+    _delta_rule("a step of 32", [1] * 32, {COPY: 0.95}),
+    _by_row(po.causal_conv1d, "8192", _convolved),
+    _by_row(po.gated_rms_norm, "32 x 128", lambda rows: gated(rows, _HEADS[1], _DIM)),
+)

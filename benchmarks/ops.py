@@ -24,7 +24,7 @@ _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _LEAST_CARD = (8, 6)
 
 
-def _same(x: Any) -> Any:
+def unchanged(x: Any) -> Any:
     return x
 
 
@@ -38,8 +38,8 @@ class Form:
     """
 
     function: Callable[[Any], Any]
-    prepare: Callable[[Inputs], Any] = _same
-    as_ours: Callable[[Any], Any] = _same
+    prepare: Callable[[Inputs], Any] = unchanged
+    as_ours: Callable[[Any], Any] = unchanged
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class OpWorkload:
     peers: Sequence[Peer] = ()
     bytes_moved: int | None = None
     clock: timing.Clock = timing.COLD
-    adjust: Callable[[Inputs], Inputs] = _same
+    adjust: Callable[[Inputs], Inputs] = unchanged
     is_right: Callable[[str, Inputs, Any, Any], bool] = is_close
     reference: str | None = REFERENCE
     implementation: str | None = None
@@ -165,7 +165,7 @@ class OpWorkload:
         return check
 
     def _on_device(self) -> Inputs:
-        if self.adjust is _same:
+        if self.adjust is unchanged:
             return self.case.draw(self.rows, resize=_resize)
         return jax.device_put(self.adjust(self.case.draw(self.rows)))
 
@@ -230,4 +230,4 @@ def _in_turn(calls: Sequence[Call]) -> Call:
 @jax.jit
 def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     got, want = got.astype(jnp.float32).reshape(want.shape), want.astype(jnp.float32)
-    return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
+    return jnp.linalg.norm(got - want) / jnp.linalg.norm(want).clip(jnp.finfo(got.dtype).tiny)

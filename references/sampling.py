@@ -1,9 +1,13 @@
 """Sampling from filtered logits, and verifying a chain or a tree of draft tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from .batching import over_leading_axes
 
 SEGMENT = 1024
 """`sample` draws a segment of this many tokens, and then a token in it. One f32 uniform has 2**23
@@ -37,6 +41,12 @@ def sampling_probs(
     return weights / weights.sum(-1, keepdims=True)
 
 
+def uniforms_of(keys: Array) -> Array:
+    """Draws a row's two uniforms from each key."""
+    draw = partial(jax.random.uniform, shape=(2,), dtype=jnp.float32)
+    return over_leading_axes(draw, keys.ndim)(keys)
+
+
 def sample(
     logits: Array,
     uniforms: Array,
@@ -45,7 +55,13 @@ def sample(
     top_p: Setting,
     min_p: Setting,
 ) -> Array:
-    """`uniforms` is `[..., 2]`: one for the segment, and one for the token."""
+    """`uniforms` is `[..., 2]`: one for the segment, and one for the token.
+
+    In uint32, it is the data of each row's Threefry key instead.
+    """
+    if uniforms.dtype == jnp.uint32:
+        with jax.threefry_partitionable(True):
+            uniforms = uniforms_of(jax.random.wrap_key_data(uniforms, impl="threefry2x32"))
     weights = _filtered_weights(logits, temperature, top_k, top_p, min_p)
     *rows, size = weights.shape
     weights = jnp.pad(weights, [(0, 0)] * len(rows) + [(0, -size % SEGMENT)])

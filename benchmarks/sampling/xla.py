@@ -72,6 +72,48 @@ def _verify_chain(
     )
 
 
+def _verify_by_rejection(
+    draw: Callable[[Array, Array], Array],
+    candidates: Array,
+    target_probs: Array,
+    draft_probs: Array,
+    uniform: Array,
+    uniform_final: Array,
+) -> tuple[Array, Array]:
+    rows, count, drafts = jnp.arange(len(candidates)), draft_probs.shape[1], candidates[:, 1:]
+    passes = uniform[:, :count] * _entry(draft_probs, drafts) < _entry(
+        target_probs[:, :count], drafts
+    )
+    n = jnp.argmin(jnp.pad(passes, [(0, 0), (0, 1)]), -1)
+    residual = target_probs[rows, n] - draft_probs[rows, n] * (n < count)[:, None]
+    final, position = draw(jnp.maximum(residual, 0), uniform_final), jnp.arange(count + 1)
+    last = jnp.where(position == n[:, None], final[:, None], -1)
+    return jnp.where(position < n[:, None], jnp.roll(candidates, -1, 1), last), n
+
+
+def _penalise_in_place(
+    logits: Array, prompt_tokens: Array, output_tokens: Array, **settings: Array
+) -> Array:
+    """Scatters into a copy of the logits, and counts nothing over the whole vocabulary."""
+    repetition, frequency, presence = (
+        settings[name][:, None] for name in ("repetition", "frequency", "presence")
+    )
+    rows, size = jnp.arange(len(logits))[:, None], logits.shape[1]
+    seen = jnp.concatenate([prompt_tokens, output_tokens], 1)
+    own = logits[rows, seen]
+    count = (seen[:, :, None] == output_tokens[:, None]).sum(-1)
+    own = jnp.where(own > 0, own / repetition, own * repetition)
+    own -= frequency * count + presence * (count > 0)
+    return logits.at[rows, jnp.where(seen < 0, size, seen)].set(own, mode="drop")
+
+
+def _logprobs(find: Any, logits: Array, tokens: Array, top: int) -> list[Array]:
+    own, total = _entry(logits, tokens), jax.nn.logsumexp(logits, -1)
+    results = [own - total, (logits >= own[:, None]).sum(-1)]
+    best, ids = find(logits, top) if top else (None, None)
+    return results if best is None else [*results, best - total[:, None], ids]
+
+
 def _two_level_top_k(logits: Array, k: int) -> tuple[Array, Array]:
     """The top k lie in the k groups with the largest maxima."""
     groups = logits.reshape(len(logits), -1, _GROUP)
@@ -106,6 +148,13 @@ CHAIN = {
     "Gumbel": partial(_verify_chain, _gumbel),
     TWO_LEVEL: partial(_verify_chain, _two_level_inverse_cdf),
 }
+REJECTION = {
+    "cumsum": partial(_verify_by_rejection, _inverse_cdf),
+    "Gumbel": partial(_verify_by_rejection, _gumbel),
+    TWO_LEVEL: partial(_verify_by_rejection, _two_level_inverse_cdf),
+}
+PENALTIES = {"scatter": _penalise_in_place}
+LOGPROBS = {"top_k": partial(_logprobs, lax.top_k), TWO_LEVEL: partial(_logprobs, _two_level_top_k)}
 SAMPLE_TOP_K = {
     "top_k": partial(_sample_top_k, lax.top_k),
     TWO_LEVEL: partial(_sample_top_k, _two_level_top_k),

@@ -4,32 +4,31 @@
 // on if the filters keep too many tokens for that. Neither the way taken nor any sum depends on the
 // size of the team, so a row gives the same result in any batch.
 
-#include "handler.cuh"
+#include "batch.cuh"
 #include "shortlist.cuh"
 #include "survey.cuh"
+#include "threefry.cuh"
 #include "thresholds.cuh"
 
 namespace {
 
-// One value for each row, or one for all.
-template <class T>
-struct PerRow {
-  const T* data;
-  bool is_shared;
-
-  __device__ T operator[](int64_t row) const { return data[is_shared ? 0 : row]; }
-};
-
 struct Batch {
-  const void* logits;
   int vocabulary;
   PerRow<float> temperature;
   PerRow<int> top_k;
   PerRow<float> top_p;
   PerRow<float> min_p;
-  const float* uniforms;  // Null, like `tokens`, when `probs` is not.
+  const uint32_t* chance;  // Two words for each row. Null, like `tokens`, when `probs` is not.
+  bool has_keys;           // Whether those are a key, or the bits of two uniforms.
   int* tokens;
   float* probs;
+
+  __device__ float2 uniforms(int64_t row) const {
+    if (!chance) return {0, 0};
+    const uint32_t a = chance[2 * row], b = chance[2 * row + 1];
+    if (has_keys) return {uniform_of(a, b, 0), uniform_of(a, b, 1)};
+    return {__uint_as_float(a), __uint_as_float(b)};
+  }
 };
 
 template <class T>
@@ -52,19 +51,19 @@ __device__ void write_probs(const Row<const T>& row, const Outcome& outcome, boo
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 4) filter_and_draw(Batch batch) {
+__global__ void __launch_bounds__(kThreads, 4) filter_and_draw(const T* logits, Batch batch) {
   __shared__ Outcome from_leader;
-  team::Mailbox mailbox;
   const int64_t i = team::row();
   const int size = batch.vocabulary;
-  const Row<const T> row = {static_cast<const T*>(batch.logits) + i * size, size};
-  float2 uniform = {0, 0};
-  if (batch.uniforms) uniform = {batch.uniforms[2 * i], batch.uniforms[2 * i + 1]};
+  const Row<const T> row = {logits + i * size, size};
+  prefetch_first_segments(row);
+  team::Mailbox mailbox;
+  float2 uniform = batch.uniforms(i);
   const Settings settings =
       Settings::of(batch.temperature[i], batch.top_k[i], batch.top_p[i], batch.min_p[i], size);
   if (settings.is_greedy) uniform = {0, 0};  // Which picks the first of the best.
 
-  const float own_max = survey(row, settings, mailbox);
+  const float own_max = survey(row, settings, mailbox, NoTally());
   if (team::rank() == team::kLeader) {
     const Outcome outcome = draw_alone(row, settings, uniform);
     if (warp_index() == 0) team::broadcast(mailbox, from_leader, outcome);
@@ -87,48 +86,35 @@ __global__ void __launch_bounds__(kThreads, 4) filter_and_draw(Batch batch) {
 ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats temperature,
                Ints top_k, Floats top_p, Floats min_p) {
   const int64_t rows = logits.dimensions()[0];
-  batch.logits = logits.untyped_data();
   batch.vocabulary = logits.dimensions()[1];
-  RETURN_IF_FAILED(
-      expect(batch.vocabulary <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
-
-  const auto bind = [&](const char* name, auto buffer, auto& setting) {
-    setting = {buffer.typed_data(), buffer.dimensions().size() == 0};
-    return setting.is_shared ? ffi::Error::Success() : expect_shape(name, buffer, {rows});
-  };
-  RETURN_IF_FAILED(bind("temperature", temperature, batch.temperature));
-  RETURN_IF_FAILED(bind("top_k", top_k, batch.top_k));
-  RETURN_IF_FAILED(bind("top_p", top_p, batch.top_p));
-  RETURN_IF_FAILED(bind("min_p", min_p, batch.min_p));
-
-  const int most = std::min(rows <= 32 ? 8 : 4, team::kPortableSize);  // All fit on the GPU at 64.
-  const dim3 grid(rows, team_for(batch.vocabulary, most));
-  switch (logits.element_type()) {
-    case ffi::F32:
-      return launch(filter_and_draw<float>, grid, kThreads, stream, batch);
-    case ffi::BF16:
-      return launch(filter_and_draw<Bfloat16>, grid, kThreads, stream, batch);
-    case ffi::F16:
-      return launch(filter_and_draw<Float16>, grid, kThreads, stream, batch);
-    default:
-      return expect(false, "logits", "be float32, bfloat16 or float16");
-  }
+  RETURN_IF_FAILED(batch.temperature.bind("temperature", temperature, rows));
+  RETURN_IF_FAILED(batch.top_k.bind("top_k", top_k, rows));
+  RETURN_IF_FAILED(batch.top_p.bind("top_p", top_p, rows));
+  RETURN_IF_FAILED(batch.min_p.bind("min_p", min_p, rows));
+  return with_logits(logits, [&](auto data) {
+    const auto kernel = filter_and_draw<ElementOf<decltype(data)>>;
+    return launch(kernel, teams_for_survey(rows, batch.vocabulary), kThreads, stream, data, batch);
+  });
 }
 
-ffi::Error sample(cudaStream_t stream, ffi::AnyBuffer logits, Floats uniforms, Floats temperature,
-                  Ints top_k, Floats top_p, Floats min_p, ffi::Result<Ints> tokens) {
-  RETURN_IF_FAILED(expect_rank("logits", logits, 2));
-  RETURN_IF_FAILED(expect_shape("uniforms", uniforms, {logits.dimensions()[0], 2}));
+ffi::Error sample(cudaStream_t stream, ffi::AnyBuffer logits, ffi::AnyBuffer chance,
+                  Floats temperature, Ints top_k, Floats top_p, Floats min_p,
+                  ffi::Result<Ints> tokens) {
+  RETURN_IF_FAILED(expect_logits(logits));
+  RETURN_IF_FAILED(expect_shape("uniforms", chance, {logits.dimensions()[0], 2}));
   RETURN_IF_FAILED(expect_shape("tokens", *tokens, {logits.dimensions()[0]}));
   Batch batch = {};
-  batch.uniforms = uniforms.typed_data();
+  batch.chance = static_cast<const uint32_t*>(chance.untyped_data());
+  batch.has_keys = chance.element_type() == ffi::U32;
+  RETURN_IF_FAILED(expect(batch.has_keys || chance.element_type() == ffi::F32, "uniforms",
+                          "be float32, or keys in uint32"));
   batch.tokens = tokens->typed_data();
   return run(stream, batch, logits, temperature, top_k, top_p, min_p);
 }
 
 ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats temperature,
                           Ints top_k, Floats top_p, Floats min_p, ffi::Result<Floats> probs) {
-  RETURN_IF_FAILED(expect_rank("logits", logits, 2));
+  RETURN_IF_FAILED(expect_logits(logits));
   RETURN_IF_FAILED(expect_shape("probs", *probs, {logits.dimensions()[0], logits.dimensions()[1]}));
   Batch batch = {};
   batch.probs = probs->typed_data();
@@ -139,7 +125,7 @@ ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats tem
 
 // clang-format off
 DEFINE_HANDLER(pallas_ops_sample, sample,
-               .Arg<ffi::AnyBuffer>().Arg<Floats>()
+               .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
                .Ret<Ints>());
 

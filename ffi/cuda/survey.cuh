@@ -18,14 +18,22 @@ __device__ inline float& segment_best(int segment) {
   return maxima[segment];
 }
 
+// Something more to gather on the way. `send` returns how many bytes the whole team sends.
+struct NoTally {
+  __device__ void see(const Values<kPerLane>&) {}
+  __device__ int send(const team::Mailbox&) const { return 0; }
+};
+
 // Returns the largest of this thread's logits.
-template <class T>
-__device__ float survey(const Row<const T>& row, const Settings& settings, team::Mailbox& mailbox) {
+template <class T, class Tally>
+__device__ float survey(const Row<const T>& row, const Settings& settings, team::Mailbox& mailbox,
+                        Tally&& tally) {
   const bool sums = settings.needs_whole_mass();
   float own_max = -INFINITY;
   mailbox.await_team();
   for_own_segments(row.size, [&](int first) {
     const Values<kPerLane> x = row.template load<kPerLane>(first);
+    tally.see(x);
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) largest = fmaxf(largest, x.at[i]);
@@ -39,9 +47,9 @@ __device__ float survey(const Row<const T>& row, const Settings& settings, team:
     mailbox.send(team::kLeader, segment_sum(first / kSegment), sum);
   });
   mailbox.send(team::kLeader, maximum_in(team::rank()), own_max);
-  if (team::rank() == team::kLeader) {
-    mailbox.receive((team::size() * kThreads + sums * 2 * segments_in(row.size)) * sizeof(float));
-  }
+  const int floats = team::size() * kThreads + sums * 2 * segments_in(row.size);
+  const int bytes = floats * sizeof(float) + tally.send(mailbox);
+  if (team::rank() == team::kLeader) mailbox.receive(bytes);
   return own_max;
 }
 

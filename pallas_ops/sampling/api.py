@@ -1,7 +1,6 @@
 """Sampling, with the penalties before it and the log-probabilities after."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from jax.typing import ArrayLike
 
 from pallas_ops.references import logits as logit_references
 from pallas_ops.references import sampling as references
-from pallas_ops.references.batching import over_leading_axes
 from pallas_ops.references.logits import LogProbs
 from pallas_ops.runtime import Check, Implementation, Op, dispatch, exportable
 from pallas_ops.sampling import kernels
@@ -88,7 +86,9 @@ def sample(
 
 
 _APPLY_PENALTIES = Op(
-    logit_references.apply_penalties, (), axes="...v, ...p, ...o, ...?, ...?, ...? -> ...v"
+    logit_references.apply_penalties,
+    (kernels.APPLY_PENALTIES,),
+    axes="...v, ...p, ...o, ...?, ...?, ...? -> ...v",
 )
 
 
@@ -136,7 +136,11 @@ def apply_penalties(
     )
 
 
-_TOKEN_LOGPROBS = Op(logit_references.token_logprobs, (), axes="...v, ... -> ..., ..., ...k, ...k")
+_TOKEN_LOGPROBS = Op(
+    logit_references.token_logprobs,
+    (kernels.TOKEN_LOGPROBS,),
+    axes="...v, ... -> ..., ..., ...k, ...k",
+)
 
 
 def token_logprobs(
@@ -165,14 +169,19 @@ def token_logprobs(
 
 
 def _uniforms(check: Check, value: ArrayLike, rows: tuple[int, ...]) -> Array:
-    """Two for each row. With a key of its own, a row's are those that it would get alone."""
+    """Two for each row. With a key of its own, a row's are those that it would get alone.
+
+    JAX's default kind of key stands in for them, since the kernel can draw from it by itself.
+    """
     key = check.key("key", value, rows)
+    kind = str(jax.random.key_impl(key))  # Under vmap, RBG draws every row from the first key.
+    is_default = kind == "threefry2x32" and jax.threefry_partitionable.value
+    if is_default and (key.ndim or all(size == 1 for size in rows)):
+        return jax.random.key_data(key).reshape(*rows, 2)
     if key.ndim == 0:
         return jax.random.uniform(key, (*rows, 2), jnp.float32)
-    kind = str(jax.random.key_impl(key))  # Under vmap, RBG draws every row from the first key.
     check.that("rbg" not in kind, "key", "be of a kind whose rows are independent", kind)
-    draw = partial(jax.random.uniform, shape=(2,), dtype=jnp.float32)
-    return over_leading_axes(draw, len(rows))(key)
+    return references.uniforms_of(key)
 
 
 def _logits(check: Check, value: ArrayLike) -> Array:

@@ -1,6 +1,7 @@
 """Sampling and verification at the vocabularies of real models, and at some awkward ones."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 
 from pallas_ops.check.case import BF16, F16, F32, Case, Random, integers, normal, updated
 from pallas_ops.sampling.api import (
+    apply_penalties,
     sample,
     sampling_probs,
+    token_logprobs,
 )
 from pallas_ops.sampling.speculative import (
     verify_chain_greedy,
@@ -51,6 +54,30 @@ def mixed(rows: int, vocabulary: int, dtype: Any = F32) -> dict[str, Any]:
         top_p=_one_of(rows, [0.5, 0.9, 1]),
         min_p=_one_of(rows, [0, 0, 0.05]),
     )
+
+
+def seeded(rows: int, vocabulary: int, **settings: Any) -> dict[str, Any]:
+    return logits(rows, vocabulary, key=replace(KEY, shape=(rows, 2)), **settings)
+
+
+def penalised(
+    rows: int, vocabulary: int, dtype: Any = F32, history: tuple[int, int] = (700, 300)
+) -> dict[str, Any]:
+    """Histories with padding, in which the output repeats itself."""
+    return logits(
+        rows,
+        vocabulary,
+        dtype,
+        prompt_tokens=integers(rows, history[0], low=-20, high=vocabulary + 20),
+        output_tokens=integers(rows, history[1], low=-1, high=history[1] + 1),
+        repetition=_one_of(rows, [0.8, 1, 1.3]),
+        frequency=_one_of(rows, [0, 0.5]),
+        presence=_one_of(rows, [-1, 0, 2]),
+    )
+
+
+def scored(rows: int, vocabulary: int, dtype: Any = F32, top: int = 0) -> dict[str, Any]:
+    return logits(rows, vocabulary, dtype, tokens=integers(rows, high=vocabulary), top=top)
 
 
 def matches(rows: int, length: int, odds: int = 4, **options: Any) -> dict[str, Any]:
@@ -121,6 +148,12 @@ _case = partial(Case, kernel="cuda")
 CASES = (
     *(_case(sampling_probs, label, f, has_ties=True) for label, f in _FILTERS.items()),
     *(_case(sample, label, _with_key(f), has_ties=True) for label, f in _FILTERS.items()),
+    _case(sample, "3002, a key for each row", partial(seeded, vocabulary=3002), has_ties=True),
+    _case(apply_penalties, "9001 f32", lambda n: penalised(n, 9001)),
+    _case(apply_penalties, "128256 bf16, no output", lambda n: penalised(n, 128256, BF16, (9, 0))),
+    _case(token_logprobs, "3002 f32, top 5", lambda n: scored(n, 3002, top=5)),
+    _case(token_logprobs, "128256 bf16, top 128", lambda n: scored(n, 128256, BF16, 128)),
+    _case(token_logprobs, "50257 f16", lambda n: scored(n, 50257, F16)),
     _case(verify_chain_greedy, "3 drafts", lambda n: matches(n, 4)),
     _case(verify_chain_greedy, "69 drafts fill 0", lambda n: matches(n, 70, odds=50, fill=0)),
     _case(

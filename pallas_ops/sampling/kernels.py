@@ -1,7 +1,6 @@
 """The calls to the handlers in `ffi/cuda`, which take a single axis of rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from jax import Array, ShapeDtypeStruct
 
 from pallas_ops.ffi import SOURCES, Library
 from pallas_ops.references.sampling import SEGMENT, Setting
-from pallas_ops.runtime.op import Kernel, Objection, untried
 
 MAX_VOCABULARY = SEGMENT * SEGMENT
-_MOST_NODES = 64
+_MOST_NODES, _MOST_TOP = 64, 128
 
+_LOGITS = Library(SOURCES / "logits.cu")
 _SAMPLING = Library(SOURCES / "sampling.cu")
 _SPECULATIVE = Library(SOURCES / "speculative.cu")
 _TREES = Library(SOURCES / "trees.cu")
@@ -30,6 +29,16 @@ def _sampling_probs(logits: Array, *settings: Setting) -> Any:
 def _sample(logits: Array, uniforms: Array, *settings: Setting) -> Any:
     results = [_ints(logits.shape[:-1])]
     return _call(_SAMPLING, "sample", results, logits, uniforms, *_complete(settings))
+
+
+def _apply_penalties(logits: Array, *others: Array) -> Any:
+    return _call(_LOGITS, "apply_penalties", [_floats(logits.shape)], logits, *others)
+
+
+def _token_logprobs(logits: Array, tokens: Array, *, top: int) -> Any:
+    shapes = tokens.shape, (*tokens.shape, top)
+    results = [kind(shape) for shape in shapes for kind in (_floats, _ints)]
+    return _call(_LOGITS, "token_logprobs", results, logits, tokens)
 
 
 def _complete(settings: Sequence[Setting]) -> list[Array]:
@@ -110,6 +119,12 @@ def _too_many_tokens(scores: Array, *others: Any, **options: Any) -> str | None:
     return f"the vocabulary has {scores.shape[-1]} tokens, and the limit is {MAX_VOCABULARY}"
 
 
+def _refuses_logprobs(logits: Array, tokens: Array, *, top: int) -> str | None:
+    if top > _MOST_TOP:
+        return f"the kernel lists up to {_MOST_TOP} tokens"
+    return _too_many_tokens(logits)
+
+
 def _refuses_chains(candidates: Array, flat_index: Array, probs: Array, *_: Any, **__: Any) -> Any:
     return _too_many_tokens(probs)
 
@@ -122,16 +137,14 @@ def _refuses_trees(
     return _too_many_tokens(target)
 
 
-def _on_request(library: Library, run: Callable[..., Any], refuses: Objection) -> Kernel:
-    return replace(library.kernel(run, refuses), loses=untried)
-
-
+APPLY_PENALTIES = _LOGITS.kernel(_apply_penalties, _too_many_tokens)
+TOKEN_LOGPROBS = _LOGITS.kernel(_token_logprobs, _refuses_logprobs)
 SAMPLING_PROBS = _SAMPLING.kernel(_sampling_probs, _too_many_tokens)
 SAMPLE = _SAMPLING.kernel(_sample, _too_many_tokens)
 VERIFY_CHAIN_GREEDY = _SPECULATIVE.kernel(partial(_verify, _SPECULATIVE, "verify_chain_greedy"))
 VERIFY_CHAIN_SAMPLING = _SPECULATIVE.kernel(_verify_chain_sampling, _refuses_chains)
-VERIFY_CHAIN_REJECTION = _on_request(_SPECULATIVE, _verify_chain_rejection, _refuses_chains)
+VERIFY_CHAIN_REJECTION = _SPECULATIVE.kernel(_verify_chain_rejection, _refuses_chains)
 VERIFY_TREE_GREEDY, VERIFY_TREE_SAMPLING = (
-    _on_request(_TREES, partial(_verify, _TREES, f"verify_tree_{kind}"), _refuses_trees)
+    _TREES.kernel(partial(_verify, _TREES, f"verify_tree_{kind}"), _refuses_trees)
     for kind in ("greedy", "sampling")
 )

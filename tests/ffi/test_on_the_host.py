@@ -1,6 +1,6 @@
-"""The verifiers' CUDA source, built by g++ against a stand-in for CUDA and run on the CPU.
+"""The sampling family's CUDA source, built by g++ against a stand-in for CUDA and run on the CPU.
 
-That shows their logic with one block to a row. Clusters and timing are left to the gpu tests.
+That shows its logic with one block to a row. Clusters and timing are left to the gpu tests.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ import pytest
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.ffi import library
 from pallas_ops.runtime import choice
+from tests.kernels import filters
 from tests.support import assert_same_bits, each
 
 pytestmark = [
@@ -50,19 +51,34 @@ def chosen(call, *others, choose=choice.choose):
     return choose(call, *others)
 
 
-@each(
-    CASES,
-    lambda case: case.op.__name__.startswith("verify"),
-    is_slow=lambda case: (
-        any(x.size > 10**5 for x in case.types(21).values()) and case not in FIRST_CASES
-    ),
-)
-def test_a_verifier_matches_its_reference(case, register, monkeypatch):
+@pytest.fixture(autouse=True)
+def _on_the_host(register, monkeypatch):
     monkeypatch.setattr(library, "_register", register)
     monkeypatch.setattr(choice, "choose", chosen)
+
+
+def both(case, inputs):
+    program = jax.jit(case.function("cuda")).lower(inputs)
+    assert f"host_{case.op.__name__}" in program.as_text()
+    return program.compile()(inputs), jax.jit(case.function("xla"))(inputs)
+
+
+def is_large(case):
+    return any(x.size > 10**5 for x in case.types(21).values()) and case not in FIRST_CASES
+
+
+@each(CASES, lambda case: case.op.__name__.startswith("verify"), is_slow=is_large)
+def test_a_verifier_matches_its_reference(case):
     inputs = case.draw(21)
     for name in inputs.keys() & {"target_probs", "draft_probs"}:
         inputs[name][0], inputs[name][1, :, ::2], inputs[name][2, :, ::3] = 0, np.nan, -1
-    program = jax.jit(case.function("cuda")).lower(inputs)
-    assert "host_verify" in program.as_text()
-    assert_same_bits(program.compile()(inputs), case.function("xla")(inputs))
+    assert_same_bits(*both(case, inputs))
+
+
+@each(CASES, lambda case: case.kernel == "cuda" and "logits" in case.types(1), is_slow=is_large)
+def test_an_op_on_logits_matches_its_reference(case):
+    assert case.error(*both(case, case.draw(21))) <= 1
+
+
+def test_log_probabilities_of_hard_rows():
+    filters.check_log_probabilities_of_hard_rows(2100, top=7)

@@ -40,7 +40,7 @@ def assert_clean(tool, kernels, job):
 
 @pytest.mark.parametrize("tool", SUMMARIES)
 def test_the_cuda_kernels(tool):
-    assert_clean(tool, "filter_and_draw|verify_|marlin_repack", "cuda")
+    assert_clean(tool, "filter_and_draw|penalties|logprobs|verify_|marlin_repack", "cuda")
 
 
 @pytest.mark.parametrize("op", sorted({long.case.op.__name__ for long in LONG}))
@@ -64,6 +64,9 @@ def exercise_cuda():
         for top_k, top_p in (0, 1), (50, 0.9), (0, 0.9), (700, 0.8):
             po.sampling_probs(logits, top_k=top_k, top_p=top_p).block_until_ready()
         po.sample(jax.random.key(0), logits, temperature=[0, 1, 0, 1, 0]).block_until_ready()
+        ids = jnp.array([0, -1, size, size - 1, 2**31 - 1])
+        po.apply_penalties(logits, ids, ids, repetition=2.0).block_until_ready()
+        jax.block_until_ready(po.token_logprobs(logits, ids, top=3))
 
     qweight, strays = jnp.ones((2, 16, 2112), jnp.int32), jnp.arange(-5, 123) * 3
     for bits, perm in (4, None), (8, None), (4, strays), (8, strays[:64]):

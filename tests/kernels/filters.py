@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import pallas_ops as po
 from pallas_ops.references.sampling import SEGMENT
 
 ROUNDING = 3e-6
@@ -94,3 +95,12 @@ def assert_sampled(token, probs, uniforms):
     segments = np.pad(np.float64(probs), (0, -len(probs) % SEGMENT)).reshape(-1, SEGMENT)
     assert_drawn(token // SEGMENT, segments.sum(1), uniforms[0])
     assert_drawn(token % SEGMENT, segments[token // SEGMENT], uniforms[1])
+
+
+def check_log_probabilities_of_hard_rows(size, top, dtype=np.float32):
+    """Compares the kernel with the reference. One token is outside the vocabulary."""
+    logits = np.stack(list(hard_rows(size, dtype).values()))
+    tokens = np.arange(len(logits)) * 37 % size - 1
+    both = (po.token_logprobs(logits, tokens, top=top, implementation=x) for x in ("cuda", "xla"))
+    for got, want in zip(*both, strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-6, atol=2e-6)

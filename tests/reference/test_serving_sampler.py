@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 import pallas_ops as po
+from tests.kernels import filters
 from tests.support import random
 
 KERNEL = "cuda"
@@ -18,7 +19,7 @@ def on_each_implementation(implementation):
         yield
 
 
-@pytest.mark.reference
+@pytest.mark.usefixtures("on_each_implementation")
 def test_penalties():
     logits = np.float32([[4, -4, 4, -4, 4, -4]] * 2)
     prompt, output = [0, 0, 1, -1, 6], [[2, 3, 2, -1, 0], [-1] * 5]
@@ -29,7 +30,7 @@ def test_penalties():
         po.apply_penalties(logits, prompt, output, repetition=0)
 
 
-@pytest.mark.reference
+@pytest.mark.usefixtures("on_each_implementation")
 def test_log_probabilities_of_a_large_vocabulary():
     logits, tokens = (4 * random(2, 262_208)).astype(jnp.bfloat16), np.array([7, 262_207])
     got, want = (
@@ -43,7 +44,7 @@ def test_log_probabilities_of_a_large_vocabulary():
     np.testing.assert_allclose(got.top_logprobs, np.take_along_axis(want, best, 1), rtol=1e-6)
 
 
-@pytest.mark.reference
+@pytest.mark.usefixtures("on_each_implementation")
 def test_log_probabilities_of_hard_rows():
     inf, half = np.inf, np.log(0.5)
     logits = np.float32([[-0.0, np.nan, 0], [inf, 1, inf], [-inf] * 3, [0, -inf, 0]])
@@ -56,7 +57,22 @@ def test_log_probabilities_of_hard_rows():
         po.token_logprobs(logits[0], 0, top=4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "top"), [(3, 3), (8193, 20), (262_208, 5)])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_the_kernel_s_log_probabilities_of_hard_rows(size, top, dtype):
+    filters.check_log_probabilities_of_hard_rows(size, top, dtype)
+
+
 @pytest.mark.reference
+@pytest.mark.parametrize("kind", ["threefry2x32", "philox4x32"])
+def test_a_lone_row_draws_what_the_first_of_a_batch_does(kind):
+    logits, keys = random(2, 3000), jax.random.split(jax.random.key(0, impl=kind), 5)
+    for key in keys:
+        assert po.sample(key, logits[0]) == po.sample(key, logits)[0]
+
+
+@pytest.mark.usefixtures("on_each_implementation")
 def test_a_row_with_its_own_key_ignores_its_neighbours():
     logits, keys = random(40, 3000), jax.vmap(jax.random.key)(jnp.arange(40))
     got, order = po.sample(keys, logits, top_p=0.9), np.arange(40)[::-3]
@@ -90,7 +106,7 @@ def assert_follows_the_target(verified):
         assert_follows(tokens[(tokens[:, 0] == first) & (tokens[:, 1] >= 0), 1], TARGET[first])
 
 
-@pytest.mark.reference
+@pytest.mark.usefixtures("on_each_implementation")
 def test_sampling_with_a_key_for_each_row_follows_the_logits():
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(1), jnp.arange(COUNT // 10))
     assert_follows(po.sample(keys, np.tile(np.log(TARGET[0]), (COUNT // 10, 1))), TARGET[0])

@@ -1,11 +1,15 @@
-// As much of CUDA as the verifiers use before Hopper, on a CPU. Each thread of a block is a real
-// thread, and blocks run one after another.
+// As much of CUDA as the kernels on logits and drafts use before Hopper, on a CPU. Each thread of a
+// block is a real thread, and blocks run one after another.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <barrier>
 #include <bit>
+#include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -17,6 +21,8 @@
 #define __host__
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __clz std::countl_zero<unsigned>
+#define __log2f log2f
 #define __clzll __builtin_clzll
 #define __ffs __builtin_ffs
 #define __ffsll __builtin_ffsll
@@ -31,6 +37,10 @@ struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1, unsigned = 1) : x(x), y(y) {}
 };
 
+struct float2 {
+  float x, y;
+};
+
 struct float4 {
   float x, y, z, w;
 };
@@ -38,11 +48,31 @@ struct float4 {
 inline thread_local dim3 threadIdx, blockIdx;
 inline dim3 gridDim;
 
+inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rd(float a, float b) { return nextafterf(a + b, -INFINITY); }
+inline float __fadd_ru(float a, float b) { return nextafterf(a + b, INFINITY); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline unsigned long long __float2ull_rn(float x) { return llrintf(x); }
+inline unsigned long long __double2ull_ru(double x) { return ceil(x); }
+auto __ldg(const auto* place) { return *place; }
+auto atomicAdd(auto* place, auto x) { return std::atomic_ref(*place).fetch_add(x); }
+auto atomicOr(auto* place, auto x) { return std::atomic_ref(*place).fetch_or(x); }
 
 inline void __syncthreads() {
   static std::barrier block(256);
   block.arrive_and_wait();
+}
+
+inline int __syncthreads_count(bool vote) {
+  static std::atomic<int> total;
+  total += vote;
+  __syncthreads();
+  const int count = total;
+  __syncthreads();
+  total -= vote;
+  return count;
 }
 
 // Returns what each lane of the warp brings.
@@ -61,7 +91,9 @@ inline std::vector<uint32_t> of_each_lane(uint32_t own) {
 
 template <class T>
 T __shfl_sync(unsigned, T x, int lane) {
-  return std::bit_cast<T>(of_each_lane(std::bit_cast<uint32_t>(x))[lane % 32]);
+  auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(x);
+  for (uint32_t& word : words) word = of_each_lane(word)[lane % 32];
+  return std::bit_cast<T>(words);
 }
 
 template <class T>
@@ -82,6 +114,11 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 inline unsigned __reduce_max_sync(unsigned, unsigned x) {
   return std::ranges::max(of_each_lane(x));
+}
+
+inline int __reduce_add_sync(unsigned, int x) {
+  const auto all = of_each_lane(x);
+  return std::reduce(all.begin(), all.end());
 }
 
 using cudaStream_t = struct NoStream*;

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, settings
 
 import pallas_ops as po
 from pallas_ops.check.case import Case
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import gpu, primitive
 from pallas_ops.runtime.choice import UnavailableError
 from tests.compile.cards import cards
 from tests.support import has_sm80
@@ -110,12 +110,16 @@ def _on_the_cpu_unless_marked_gpu(request):
 
 
 @pytest.fixture(autouse=True)
-def _sm80_as_on_the_least_card(request):
+def _sm80_as_on_the_least_card(monkeypatch):
     """On any card, an `mma.sync` kernel gets 99 KiB, and none of the instructions after Ampere."""
-    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    is_named = any(str(value).endswith((":sm80", " sm80")) for value in given.values())
-    with gpu.assumed_capability((8, 6) if is_named else None):
-        yield
+    run = primitive._run_kernel
+
+    def run_kernel(kernel, call, *flat):
+        is_named = (call.implementation or "").endswith(":sm80") and kernel.kind == "pallas"
+        with gpu.assumed_capability((8, 6) if is_named else gpu.assumed_capability.value):
+            return run(kernel, call, *flat)
+
+    monkeypatch.setattr(primitive, "_run_kernel", run_kernel)
 
 
 @pytest.fixture(autouse=True)

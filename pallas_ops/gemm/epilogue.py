@@ -17,6 +17,7 @@ from pallas_ops.gemm.formats.base import STATIC, Format
 from pallas_ops.gemm.scheduler import DenseTile
 from pallas_ops.gemm.weights import Weights
 from pallas_ops.mosaic import activations, indexed, registers, sm90, tma
+from pallas_ops.mosaic.bounds import require_inside
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.references.activation import gated_unit
 from pallas_ops.references.linear import finished
@@ -164,7 +165,7 @@ class Epilogue(NamedTuple):
                 y = fusion.activate(totals)
                 registers.store_transposed(self.y.at[strip], y, weight.column_of, adds)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(self.y.at[strip], _window(tile, y_ref, strip))
+                self._store(tile, strip, y_ref)
             plgpu.wait_smem_to_gmem(0, wait_read_only=not gpu.is_simulated.value)
 
         def add_up() -> None:
@@ -172,6 +173,16 @@ class Epilogue(NamedTuple):
             store()
 
         store() if config.partials == 1 else lax.cond(rank == 0, add_up, hand_over)
+
+    def _store(self, tile: DenseTile, strip: Array, y_ref: Ref) -> None:
+        """A copy as wide as its target is not cut at the last column, but runs on to later rows."""
+        column = (tile.first_strip + strip) * STRIP
+
+        @pl.when(column < y_ref.shape[1])
+        def _() -> None:
+            if gpu.is_simulated.value:
+                require_inside(y_ref, [tile.first_token, column])
+            plgpu.copy_smem_to_gmem(self.y.at[strip], _window(tile, y_ref, strip))
 
     def _send(self, config: Config, value: Array, ref: Ref) -> None:
         """Stores `value` in the first block of the cluster, and arrives on its barrier."""

@@ -148,6 +148,7 @@ def test_a_real_layer(tokens, skew):
     inputs["ids"] = np.int32(128 * np.random.default_rng(0).random((tokens, 8)) ** skew)
     inputs = jax.device_put(inputs)
     got = po.fused_moe(**inputs, implementation="pallas")
-    assert error_of_averages(got, po.fused_moe(**inputs, implementation="xla")) <= 0.5
+    # The kernel rounds each expert's result to bf16, and the reference only their sum.
+    assert error_of_averages(got, po.fused_moe(**inputs, implementation="xla")) <= 0.8
     for _ in range(20):
         assert_same_bits(po.fused_moe(**inputs, implementation="pallas"), got)

@@ -1,7 +1,6 @@
 """A mixture of experts: choosing experts for each token, and applying them."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -94,6 +93,11 @@ def grouped_matmul(
     return jnp.vectorize(of_one_item, signature="(m,k),(e)->(m,n)")(x, group_sizes)
 
 
+def grouped_matmul_transposed(dy: Array, weights: Array, group_sizes: Array) -> Array:
+    """The cotangent of `x`."""
+    return grouped_matmul(dy, weights.mT, group_sizes)
+
+
 def grouped_matmul_backward(x: Array, dy: Array, group_sizes: Array) -> Array:
     """The cotangent of the weights for each item, `[..., E, N, K]`."""
 
@@ -129,14 +133,12 @@ def fused_moe(
     activation: str = "silu",
     limit: float | None = None,
     quantize_input: bool = False,
-    multiply: Callable[[Array, Any, Array], Array] | None = None,
 ) -> Array:
     """`experts` has the consecutive ids of the experts in `gate_up` and `down`.
 
-    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too. `multiply` may
-    stand in for the f32 product of sorted rows, a stack and its groups' sizes.
+    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too.
     """
-    multiply = multiply or partial(_grouped_product, quantize_input=quantize_input)
+    multiply = partial(_grouped_product, quantize_input=quantize_input)
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
     local = ids.reshape(-1, k) - experts[0]
     counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))

@@ -110,13 +110,13 @@ def _on_the_cpu_unless_marked_gpu(request):
 
 
 @pytest.fixture(autouse=True)
-def _sm80_as_on_the_least_card(monkeypatch):
-    """On any card, an `mma.sync` kernel gets 99 KiB, and none of the instructions after Ampere."""
-    run = primitive._run_kernel
+def _sm80_as_on_the_least_card(request, monkeypatch):
+    """An `mma.sync` kernel gets 99 KiB, and unless marked, only Ampere's instructions."""
+    run, least = primitive._run_kernel, (12, 0) if "has_tma" in request.keywords else (8, 6)
 
     def run_kernel(kernel, call, *flat):
         is_named = (call.implementation or "").endswith(":sm80") and kernel.kind == "pallas"
-        with gpu.assumed_capability((8, 6) if is_named else gpu.assumed_capability.value):
+        with gpu.assumed_capability(least if is_named else gpu.assumed_capability.value):
             return run(kernel, call, *flat)
 
     monkeypatch.setattr(primitive, "_run_kernel", run_kernel)

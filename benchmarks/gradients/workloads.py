@@ -33,7 +33,7 @@ def _with_gradients(op: Callable[..., Any], *names: str) -> Callable[..., Any]:
 
 def _workload(case: Case, rows: int, targets: Mapping[str, float], peer: str, **how: Any) -> Any:
     peers = [Peer("torch", "pytorch", peer)]
-    how |= {"is_right": is_within(0.02), "reference": XLA, "implementation": "pallas:sm90"}
+    how |= {"is_right": is_within(0.02), "reference": XLA}
     return OpWorkload(case, rows, targets, peers=peers, **how)
 
 

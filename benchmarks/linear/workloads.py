@@ -30,7 +30,6 @@ def _delta_rule(label: str, lengths: Sequence[int], targets: Mapping[str, float]
         bytes_moved=2 * len(lengths) * _HEADS[1] * _DIM * _DIM * 4 if COPY in targets else None,
         clock=timing.SCHEDULED,
         reference=XLA,
-        implementation="pallas",
     )
 
 
@@ -43,7 +42,6 @@ def _by_row(op: Any, label: str, arguments: Any) -> OpWorkload:
         bytes_moved=least_bytes(case, _ROWS),
         clock=timing.SCHEDULED,
         reference=XLA,
-        implementation="pallas",
     )
 
 

@@ -55,7 +55,7 @@ def _linear(name: str, stored: Callable[..., Any], tokens: int, k: int, n: int) 
     arguments = partial(cases.linear_product, k=k, n=n, weight=stored(n, k))
     case = Case(po.linear, f"{tokens} x {k} x {n}, {name}", arguments)
     forms = _in_bf16(lambda inputs: inputs["weight"].dequantize(jnp.bfloat16).T)
-    return OpWorkload(case, tokens, forms=forms, reference=None, implementation="pallas")
+    return OpWorkload(case, tokens, forms=forms, reference=None)
 
 
 def _fp8(tokens: int, k: int, n: int) -> OpWorkload:

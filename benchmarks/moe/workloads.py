@@ -12,12 +12,12 @@ import pallas_ops as po
 from benchmarks.moe import xla
 from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, on_sm80
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
-from pallas_ops.gemm.cases import fp8, grouped, mxfp4
+from pallas_ops.gemm.cases import fp8, grouped, int4, mxfp4
 from pallas_ops.moe import cases
 
 SGLANG = "SGLang"
 _ROUTED, _K = 256, 8
-_FORMATS: dict[str, Callable[..., Any]] = {"FP8 blocks": fp8, "MXFP4": mxfp4}
+_FORMATS: dict[str, Callable[..., Any]] = {"int4": int4, "FP8 blocks": fp8, "MXFP4": mxfp4}
 
 
 class Layer(NamedTuple):
@@ -102,7 +102,7 @@ def _quantised(name: str, stored: Callable[..., Any], tokens: int) -> OpWorkload
         "down": stored(_EXPERTS, _WIDTH, _INNER),
     }
     case = Case(po.fused_moe, f"{tokens}, {name}", lambda rows: layer_arguments(rows) | stacks)
-    return OpWorkload(case, tokens, implementation="pallas")
+    return OpWorkload(case, tokens, reference=None)
 
 
 WORKLOADS = (

@@ -11,7 +11,6 @@ from pallas_ops.attention import arguments, backward, fwd_sm80, fwd_sm90, fwd_tr
 from pallas_ops.references import attention as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.gpu import HOPPER_ONLY
-from pallas_ops.runtime.op import always
 
 
 def packed_kernels(op: Callable[..., Any], refuses: Callable[..., Any]) -> tuple[Kernel, ...]:
@@ -27,7 +26,6 @@ def packed_kernels(op: Callable[..., Any], refuses: Callable[..., Any]) -> tuple
             "pallas",
             partial(op, fwd_sm80.attend_packed),
             partial(refuses, packed.refuses_halves),
-            is_untried=always,
         ),
         Kernel(
             "triton",

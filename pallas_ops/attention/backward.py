@@ -16,7 +16,7 @@ from pallas_ops.references.attention import rotated, sequence_of_rows
 from pallas_ops.references.attention_backward import attention_backward
 from pallas_ops.references.batching import over_leading_axes
 from pallas_ops.runtime import Op, dispatch
-from pallas_ops.runtime.choice import for_backward
+from pallas_ops.runtime.choice import nearest
 from pallas_ops.runtime.op import Backward, backward_kernels
 
 
@@ -76,7 +76,7 @@ def _gradients(
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
     delta = jnp.where(lse == -jnp.inf, 0, delta - cotangents[1] if return_lse else delta)
     arrays = *qkv, d_out.astype(qkv[0].dtype), lse, delta, *offsets
-    chosen = for_backward(_BACKWARD, implementation)
+    chosen = nearest(_BACKWARD, implementation)
     return *dispatch(_BACKWARD, *arrays, **options, implementation=chosen), delta
 
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention import query_tiles
 from pallas_ops.attention.config import Config
@@ -26,9 +27,12 @@ from pallas_ops.attention.persistent import PersistentKernel
 from pallas_ops.attention.query_tiles import QueryTile, token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
 from pallas_ops.attention.variant import LOG2_E, Variant
-from pallas_ops.mosaic import gather, indexed, sm80, sm90, tma
-from pallas_ops.mosaic.pipeline import Pipeline
+from pallas_ops.mosaic import gather, indexed, sm90, tma
+from pallas_ops.mosaic.cores import Cores
+from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.pipeline import Pipeline, Turns
 from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.registers import thread_index
 from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.attention import Window
@@ -119,6 +123,7 @@ def _launch(
     def consume(index: Array, scheduler: TileScheduler, *rest: Any) -> None:
         variant, loader, (own, other), results, _ = rest
         consumer = _Consumer(index, config, by_row, variant, loader, own, other, wanted, results)
+        consumer.turns.begin()
         scheduler.each_tile(consumer.visit, even_if_empty=True)
 
     head_bytes = sum(x.size * x.dtype.itemsize for x in other.arrays) // gqa.kv_heads
@@ -130,34 +135,53 @@ def _launch(
         (tiles, Mask(), variant, (own, other)),
         [jax.ShapeDtypeStruct(own.arrays[i].shape, own.arrays[i].dtype) for i in wanted],
         _Loader.scratch(config, own),
-        [Helper(56, _Loader.produce)],
+        [Helper(40, _Loader.produce)],
         consume,
     )
 
 
 class _Loader(NamedTuple):
-    """A pipeline for each side. A stage has `[chunks, rows, ATOM]` of both its arrays."""
+    """A pipeline for each side. A stage has `[chunks, rows, ATOM]` of both its arrays.
+
+    Attributes:
+      stats: If the queries are streamed, theirs for each stage, as `[stages, 2, rows]`.
+    """
 
     own: Pipeline
     other: Pipeline
+    stats: Ref | None
 
     @classmethod
     def scratch(cls, config: Config, side: _Side) -> Self:
-        def pipeline(stages: int, rows: int) -> Pipeline:
-            dtype = side.arrays[0].dtype
-            smem = [tma.swizzled_smem((stages, n, rows, ATOM), dtype) for n in side.chunks]
+        dtype, stages = side.arrays[0].dtype, config.kv_stages
+
+        def pipeline(stages: int, rows: int, has_wgmma: bool) -> Pipeline:
+            smem = [
+                tma.in_squares(stages, n, dtype, has_wgmma)
+                if has_wgmma
+                else [tma.swizzled_smem((stages, n, rows, ATOM), dtype)]
+                for n in side.chunks
+            ]
             return Pipeline.scratch(smem, stages, arrivals=1, consumers=config.consumers)
 
-        return cls(pipeline(1, config.tile_m), pipeline(config.kv_stages, config.tile_n))
+        return cls(
+            pipeline(1, config.tile_m, False),
+            pipeline(stages, config.tile_n, config.has_wgmma),
+            plgpu.SMEM((stages, 2, config.tile_n), jnp.float32) if side.stats is None else None,
+        )
 
     def produce(self, scheduler: TileScheduler, sides: Sequence[_Side]) -> None:
         def load(i: int, head: Array, stop: Array, step: Array, first: Array) -> None:
-            pipeline, side = self[i], sides[i]
-            tokens = gather.token_index(pipeline.smem[0].shape[2])
-            rows = [side.index(head, first + token, stop) for token in tokens]
+            pipeline, side = (self.own, self.other)[i], sides[i]
+            count = pipeline.smem[0][0].shape[2]
+            rows = [side.index(head, first + token, stop) for token in gather.token_index(count)]
             stage, _ = pipeline.producer_acquire(step)
-            for ref, smem in zip(side.arrays, pipeline.smem, strict=True):
-                gather.start_head_gather(ref, rows, jnp.int32(0), ref.shape[1], smem.at[stage])
+            for ref, views in zip(side.arrays, pipeline.smem, strict=True):
+                gather.start_head_gather(ref, rows, jnp.int32(0), ref.shape[1], views[0].at[stage])
+            if i and self.stats is not None:
+                which, row = split_index(thread_index() & 2 * count - 1, count)
+                place = which, head, jnp.minimum(first + row, stop - 1)
+                gather.start_word_gather(side.stats, place, self.stats.at[stage])
             pipeline.producer_commit_gathers(step)
 
         def visit(work: WorkTile) -> None:
@@ -184,76 +208,82 @@ class _Consumer:
     wanted: Sequence[int]
     results: Sequence[Ref]
 
+    @property
+    def turns(self) -> Turns:
+        return Turns(self.index, self.config.consumers if self.config.takes_turns else 1)
+
     def visit(self, work: WorkTile) -> None:
-        first_row, stop = work.tile.row + self.index * MMA_M, work.tile.row_stop
+        row, stop = work.tile.row + self.index * MMA_M, work.tile.row_stop
+        sums = [sm90.filled((MMA_M, self.own.chunks[i] * ATOM), 0) for i in self.wanted]
+        stats = None
+        if self.own.stats is not None:
+            rows = jnp.clip(row + sm90.row_index(), 0, jnp.maximum(stop - 1, 0))
+            stats = [indexed.load_values(self.own.stats.at[i, work.head], rows) for i in (0, 1)]
 
         @pl.when(work.steps > 0)
         def _() -> None:
             self.loader.own.consumer_wait(work.q_step)
 
-        zeros = [sm90.filled((MMA_M, self.own.chunks[i] * ATOM), 0) for i in self.wanted]
-        sums = lax.fori_loop(0, work.steps, partial(self._mainloop, work, first_row), zeros)
+        arrays = [self._own_chunks(views[0]) for views in self.loader.own.smem]
+        step = partial(self._mainloop, work, row, arrays, stats)
+        sums = lax.fori_loop(0, work.steps, step, sums)
         pl.when(work.steps > 0)(lambda: self.loader.own.consumer_release(work.q_step))
-        rows = self.own.index(work.head, first_row + sm90.row_index(), stop)
+        rows = self.own.index(work.head, row + sm90.row_index(), stop)
         for i, result, acc in zip(self.wanted, self.results, sums, strict=True):
             indexed.store_rows(result, rows, acc if i else acc * self.variant.scale)
 
+    def _own_chunks(self, ref: Ref) -> list[Array | Ref]:
+        chunks = [ref.at[0, i, pl.ds(self.index * MMA_M, MMA_M)] for i in range(ref.shape[1])]
+        holds = self.config.holds_q and self.own.stats is not None
+        return [plgpu.load(x, layout=sm90.MATRIX) for x in chunks] if holds else chunks
+
     def _mainloop(
-        self, work: WorkTile, first_row: Array, i: Array, sums: Sequence[Array]
+        self, work: WorkTile, row: Array, own: Any, stats: Any, i: Array, sums: Sequence[Array]
     ) -> list[Array]:
+        """Takes one step. The softmax overlaps the second product, and its cotangent the third."""
         pipeline, first = self.loader.other, work.first_key + i * self.config.tile_n
         stage = pipeline.consumer_wait(work.kv_step + i)
-        streamed = [smem.at[stage] for smem in pipeline.smem]
+        zeros = sm90.filled((MMA_M, self.config.tile_n), 0)
 
-        def position(row: Array) -> Array:
-            token = token_of(first_row + row, self.own.gqa.group)
+        def stat(which: int) -> Array:
+            """The log-sum-exp or the delta of each score's query, in its row or in its column."""
+            if self.loader.stats is None:
+                return sm90.spread(stats[which], zeros)
+            return sm90.load_per_column(self.loader.stats.at[stage, which])
+
+        def position(own_row: Array) -> Array:
+            token = token_of(row + own_row, self.own.gqa.group)
             return (token + work.tile.shift) * self.other.gqa.group - first
 
-        scores = self.variant.scores(self._products(0, streamed))
-        lse, delta = self._stats(work, first_row, first, scores)
-        masked = self.mask.apply_to_tile(scores, position, stop=work.tile.key_stop - first)
-        probs = jnp.exp2(masked * self.variant.scale_log2 - lse)
+        def start_products(which: int, acc: sm90.Accumulator) -> int:
+            for chunk, left in enumerate(own[which]):
+                acc.mma(left, pipeline.smem[which][0].at[stage, chunk].transpose((1, 0)))
+            return len(own[which])
 
-        def added(which: int, acc: Array) -> Array:
+        def start_sum(which: int, weights: Array, acc: sm90.Accumulator) -> int:
             """The scores' cotangents weight dq and dk, and the probabilities weight dv."""
-            weights = probs
-            if which == 0:
-                weights = self.variant.pull_back(
-                    probs * (self._products(1, streamed) - delta), scores
-                )
-            return self._add(acc, weights.astype(streamed[which].dtype), streamed[which])
+            parts = list(tma.side_by_side(pipeline.smem[which], stage, _MOST_CHUNKS))
+            rounded = weights.astype(parts[0][1].dtype)
+            for columns, part in parts:
+                acc.mma(rounded, part, columns)
+            return len(parts)
 
-        sums = list(map(added, self.wanted, sums))
+        def step(products: sm90.Accumulator, *others: sm90.Accumulator) -> list[Array]:
+            totals = dict(zip(self.wanted, others, strict=False))
+            self.turns.wait()
+            start_products(0, products)
+            pending = start_products(1, others[-1]) if 0 in totals else 0
+            self.turns.pass_on()
+            scores = self.variant.scores(products.read(pending))
+            masked = self.mask.apply_to_tile(scores, position, stop=work.tile.key_stop - first)
+            probs = jnp.exp2(masked * self.variant.scale_log2 - stat(0))
+            pending = start_sum(1, probs, totals[1]) if 1 in totals else 0
+            if 0 in totals:
+                d_logits = probs * others[-1].read(pending)
+                start_sum(0, self.variant.pull_back(d_logits, scores), totals[0])
+            return [acc.read() for acc in totals.values()]
+
+        starts = [zeros.shape, *sums, *([-stat(1)] if 0 in self.wanted else [])]
+        sums = Cores(self.config.has_wgmma).with_accumulators(starts, step)
         pipeline.consumer_release(work.kv_step + i)
         return sums
-
-    def _products(self, which: int, streamed: Sequence[Ref]) -> Array:
-        own, rows = self.loader.own.smem[which], pl.ds(self.index * MMA_M, MMA_M)
-
-        def multiply(acc: sm90.Accumulator) -> Array:
-            for chunk in range(own.shape[1]):
-                acc.mma(own.at[0, chunk, rows], streamed[which].at[chunk].transpose((1, 0)))
-            return acc.read()
-
-        return self._with_accumulator((MMA_M, self.config.tile_n), multiply)
-
-    def _add(self, start: Array, weights: Array, rows: Ref) -> Array:
-        def multiply(acc: sm90.Accumulator) -> Array:
-            for chunk in range(rows.shape[0]):
-                acc.mma(weights, rows.at[chunk], slice(chunk * ATOM, (chunk + 1) * ATOM))
-            return acc.read()
-
-        return self._with_accumulator(start, multiply)
-
-    def _with_accumulator(self, start: Any, body: Any) -> Array:
-        return (sm90 if self.config.has_wgmma else sm80).with_accumulator(start, body)
-
-    def _stats(self, work: WorkTile, first_row: Array, first: Array, like: Array) -> list[Array]:
-        """Reads the log-sum-exp and delta of each score's query, in its row or in its column."""
-        if self.own.stats is not None:
-            rows = jnp.minimum(first_row + sm90.row_index(), work.tile.row_stop - 1)
-            values = (indexed.load_values(self.own.stats.at[i, work.head], rows) for i in (0, 1))
-            return [sm90.spread(x, like) for x in values]
-        assert self.other.stats is not None
-        columns = jnp.minimum(first + sm90.column_index(like), work.tile.key_stop - 1)
-        return [indexed.load_elements(self.other.stats.at[i, work.head], [columns]) for i in (0, 1)]

@@ -40,6 +40,9 @@ class Config:
     splits_columns: bool = False
     overlaps: bool = True
     has_wgmma: bool = True
+    takes_turns: bool = False
+    holds_q: bool = False
+    staged_chunks: int = 2
 
     @classmethod
     def for_heads(cls, dim: int, value_dim: int) -> Self:
@@ -81,7 +84,7 @@ class Config:
             # A third warpgroup would leave too few registers for a wide accumulator.
             consumers = 2 if rows > MMA_M and max(qk_chunks, v_chunks) <= 2 else 1
             config, chunks = cls(qk_chunks, v_chunks, consumers, 64, 1, 2), qk_chunks + v_chunks
-        config = replace(config, overlaps=False, has_wgmma=False)
+        config = replace(config, overlaps=False, has_wgmma=False, staged_chunks=0)
         sizes = (64, 32, 16) if config.width <= 2 * ATOM else (32, 16)
         return config._with_two_stages(sizes, chunks)
 
@@ -91,7 +94,8 @@ class Config:
         consumers = 2 if has_wgmma and sum(chunks) <= 6 else 1
         config = cls(sum(chunks), 0, consumers, 64, 1, 2, overlaps=False, has_wgmma=has_wgmma)
         sizes = (64,) if has_wgmma else (64, 32, 16) if summed <= 2 else (32, 16)
-        return config._with_two_stages(sizes, sum(chunks))
+        config = config._with_two_stages(sizes, sum(chunks))
+        return replace(config, kv_stages=min(config.kv_stages, 4))
 
     @property
     def tile_m(self) -> int:

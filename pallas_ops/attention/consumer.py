@@ -1,6 +1,6 @@
 """A consumer warpgroup of the persistent kernel, which runs the mainloop on a loader's streams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,8 +15,11 @@ from pallas_ops.attention.query_tiles import token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
-from pallas_ops.mosaic import indexed, sm80, sm90
+from pallas_ops.mosaic import indexed, sm90
+from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import ceil_div
+from pallas_ops.mosaic.pipeline import Turns
+from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
 
 type Store = Callable[[Array, WorkTile, WarpgroupSoftmax, Array], None]
@@ -42,7 +45,12 @@ class Consumer:
         """The first of its rows within a tile."""
         return 0 if self.config.tile_m == MMA_M else self.index * MMA_M
 
+    @property
+    def turns(self) -> Turns:
+        return Turns(self.index, self.config.consumers if self.config.takes_turns else 1)
+
     def run(self) -> None:
+        self.turns.begin()
         self.scheduler.each_tile(self._attend, even_if_empty=True)
         if self.config.has_wgmma:
             plgpu.wait_smem_to_gmem(0)
@@ -61,9 +69,8 @@ class Consumer:
         )
 
         def attend() -> None:
-            operands = _Operands(self, own)
-            cores = sm90 if self.config.has_wgmma else sm80
-            serial = partial(serial_mainloop, with_accumulator=cores.with_accumulator)
+            operands = _Operands(self, own, self._queries(work))
+            serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma))
             loop = mainloop if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
             self._finish(own, *results)
@@ -73,16 +80,27 @@ class Consumer:
 
             @pl.when(tile.row < tile.row_stop)
             def _() -> None:
-                self._finish(own, WarpgroupSoftmax.empty(), sm90.filled((MMA_M, width), 0))
+                softmax = WarpgroupSoftmax.empty().summed_over_quad()
+                self._finish(own, softmax, sm90.filled((MMA_M, width), 0))
 
         self._skip(work, 0, start)
         pl.when(work.steps > 0)(lambda: self.loader.q.wait(work.q_step))
         lax.cond(has_keys, attend, idle)
         self._skip(work, stop, work.steps)
 
+    def _queries(self, work: WorkTile) -> list[Array | Ref]:
+        """The chunks of its own rows of Q."""
+        q = self.loader.q.tile(work.q_step)
+        chunks = [q.at[i, pl.ds(self.top, MMA_M)] for i in range(q.shape[0])]
+        return (
+            [plgpu.load(x, layout=sm90.MATRIX) for x in chunks] if self.config.holds_q else chunks
+        )
+
     def _skip(self, work: WorkTile, start: Array | int, stop: Array) -> None:
         @pl.loop(work.kv_step + start, work.kv_step + stop)
         def _(step: Array) -> None:
+            self.turns.wait()
+            self.turns.pass_on()
             for stream in self.loader.k, self.loader.v:
                 stream.wait(step)
                 stream.release(step)
@@ -101,6 +119,7 @@ class _Operands:
 
     consumer: Consumer
     work: WorkTile
+    queries: Sequence[Array | Ref]
 
     @property
     def loader(self) -> Loader:
@@ -110,11 +129,13 @@ class _Operands:
         self.loader.k.wait(self.work.kv_step + step)
 
     def start_qk(self, step: Step, scores: Accumulator) -> None:
-        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(self.work.kv_step + step)
-        for i in range(k.shape[0]):
-            scores.mma(q.at[i, pl.ds(self.consumer.top, MMA_M)], k.at[i].transpose((1, 0)))
+        k = self.loader.k.tile(self.work.kv_step + step)
+        self.consumer.turns.wait()
+        for i, q in enumerate(self.queries):
+            scores.mma(q, k.at[i].transpose((1, 0)))
 
     def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
+        self.consumer.turns.pass_on()
         products = scores.read(pending)
         self.loader.k.release(self.work.kv_step + step)
         return products
@@ -136,9 +157,11 @@ class _Operands:
         return probs.astype(self.loader.v.pipeline.smem[0].dtype)
 
     def start_pv(self, step: Step, probs: Array, acc: Accumulator) -> int:
-        step, column = self.work.kv_step + step, 0
+        config, work = self.consumer.config, self.work
+        live = work.tile.key_stop - work.first_key - step * config.tile_n
+        step, column = work.kv_step + step, 0
         self.loader.v.wait(step)
-        parts = self.loader.values(self.consumer.config, step, self.consumer.index)
+        parts = self.loader.values(config, step, self.consumer.index, live)
         for part in parts:
             acc.mma(probs, part, slice(column, column := column + part.shape[1]))
         return len(parts)

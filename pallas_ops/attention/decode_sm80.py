@@ -62,11 +62,6 @@ def refuses(
     return None
 
 
-def is_untried(q: Array, k: Array, v: Array, *others: Any, **options: Any) -> bool:
-    """Ampere widens an FP8 cache with integer instructions."""
-    return gpu.compute_capability() < gpu.ADA and min(k.dtype.itemsize, v.dtype.itemsize) == 1
-
-
 @dataclass(frozen=True)
 class Config:
     """The warps of a block take turns at its keys, `tile_n` at a time.

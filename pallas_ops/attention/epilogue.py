@@ -3,7 +3,6 @@
 `results` is the output's ref, followed by that of the log-sum-exp if there is one.
 """
 
-import itertools
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
@@ -20,7 +19,6 @@ from pallas_ops.mosaic import indexed, sm80, threads, tma
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.sm90 import MMA_M, row_index
-from pallas_ops.mosaic.tma import ATOM
 
 
 def store_rows(
@@ -59,9 +57,8 @@ class TmaEpilogue(NamedTuple):
 
     @classmethod
     def scratch(cls, consumers: int, chunks: int, dtype: DTypeLike) -> "TmaEpilogue":
-        shape = consumers, min(chunks, 2), MMA_M, ATOM
-        is_f32 = dtype == jnp.float32
-        return cls(None if is_f32 else tma.with_tma_view(tma.swizzled_smem(shape, dtype)))
+        is_staged = chunks and dtype != jnp.float32
+        return cls(tma.staging(consumers, chunks, dtype) if is_staged else None)
 
     def store(
         self,
@@ -80,19 +77,8 @@ class TmaEpilogue(NamedTuple):
         if self.smem is None:
             return by_row()
         whole = out.at[pl.ds(first, MMA_M), head]
-        lax.cond(first + MMA_M <= stop, partial(self._copy, consumer, tile, whole), by_row)
-
-    def _copy(self, consumer: Array, tile: Array, target: Ref) -> None:
-        assert self.smem is not None
-        source, tiled = self.smem[0], self.smem[-1]
-        for chunks in itertools.batched(range(tile.shape[1] // ATOM), tiled.shape[1]):
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            for slot, i in enumerate(chunks):
-                tiled[consumer, slot] = tile[:, i * ATOM : (i + 1) * ATOM].astype(target.dtype)
-            plgpu.commit_smem()
-            for slot, i in enumerate(chunks):
-                columns = tma.chunk(i, consumer)
-                plgpu.copy_smem_to_gmem(source.at[consumer, slot], target.at[:, columns])
+        by_tma = partial(tma.store_tile, self.smem, consumer, tile, whole)
+        lax.cond(first + MMA_M <= stop, by_tma, by_row)
 
 
 class WarpEpilogue(NamedTuple):

@@ -1,8 +1,11 @@
 """The `mma.sync` forward kernel, for every card from Ampere on.
 
-It is the persistent kernel with its serial mainloop, and with the paged loader, which needs only
-`cp.async`. Packed keys are a cache without a page table, so they too get GQA packing and split-KV.
+It is the persistent kernel with its serial mainloop. The paged loader needs only `cp.async`. Packed
+keys come by TMA where the card has that and room for its stages, and are otherwise a cache without
+a page table.
 """
+
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +14,9 @@ from pallas_ops.attention import packed, paged, persistent
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.paged import PagedLayout, Sources
 from pallas_ops.attention.pack_gqa import PackGQA
+from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.attention import rotated
+from pallas_ops.runtime import gpu
 
 
 def attend_paged(problem: paged.Problem) -> list[Array]:
@@ -21,6 +26,9 @@ def attend_paged(problem: paged.Problem) -> list[Array]:
 
 def attend_packed(problem: packed.Problem) -> list[Array]:
     q, k = (problem.q, problem.k) if problem.rope_cache is None else _rotated(problem)
+    config = Config.for_sm80(q.shape[2], problem.v.shape[2], len(q), is_latent=False)
+    if gpu.has_tma() and config.tile_n == ATOM:
+        return persistent.attend_contiguous(replace(problem, q=q, k=k, rope_cache=None), config)
     q, k, v = (jnp.pad(x, [(0, 0), (0, 0), (0, x.shape[2] % 2)]) for x in (q, k, problem.v))
     gqa = PackGQA.of(q, k.shape[1])
     token_bytes = (k.shape[2] + v.shape[2]) * k.dtype.itemsize

@@ -5,7 +5,6 @@ product of probabilities and values, as in FlashAttention-3, so K runs one stage
 The serial mainloop finishes each step first, as in FlashAttention-2, and runs on `mma.sync` too.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,7 +13,8 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
-from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, spread, with_accumulator
+from pallas_ops.mosaic.cores import Cores
+from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, with_accumulator
 
 Step = Array | int
 
@@ -92,7 +92,7 @@ def mainloop(
 
         softmax, probs, rescale, acc = with_accumulator((MMA_M, tile_n), with_scores)
         operands.release_v(step - 1)
-        return softmax, operands.as_operand(probs), acc * spread(rescale, acc)
+        return softmax, operands.as_operand(probs), softmax.rescaled(acc, rescale)
 
     def last_product(probs: Any, acc: Accumulator) -> list[Array]:
         operands.start_pv(steps - 1, probs, acc)
@@ -104,7 +104,7 @@ def mainloop(
     operands.release_q()
     [acc] = accumulate(acc, partial(last_product, probs))
     operands.release_v(steps - 1)
-    return softmax, acc
+    return softmax.summed_over_quad(), acc
 
 
 def serial_mainloop(
@@ -114,7 +114,7 @@ def serial_mainloop(
     *,
     tile_n: int,
     width: int,
-    with_accumulator: Callable[..., Any],
+    cores: Cores,
 ) -> tuple[WarpgroupSoftmax, Array]:
     """Like `mainloop`, but each step is done with its stage before the next begins."""
 
@@ -130,13 +130,13 @@ def serial_mainloop(
         (softmax, acc), mask = carry, partial(operands.mask, step)
         operands.wait_for_k(step)
         softmax, probs, rescale = softmax.update(
-            with_accumulator((MMA_M, tile_n), qk), variant, mask
+            cores.with_accumulators([(MMA_M, tile_n)], qk), variant, mask
         )
-        acc = with_accumulator(acc * spread(rescale, acc), partial(pv, probs))
+        acc = cores.with_accumulators([softmax.rescaled(acc, rescale)], partial(pv, probs))
         operands.release_v(step)
         return softmax, acc
 
     start = WarpgroupSoftmax.empty(), filled((MMA_M, width), 0)
-    results = lax.fori_loop(0, steps, each_step, start)
+    softmax, acc = lax.fori_loop(0, steps, each_step, start)
     operands.release_q()
-    return results
+    return softmax.summed_over_quad(), acc

@@ -55,10 +55,10 @@ class Problem:
             return capacity
         return min(capacity, left + self.gqa.queries + right)
 
-    def split(self, tile_m: int, tile_n: int, shares: int) -> SplitKV:
+    def split(self, tile_m: int, tile_n: int, shares: int, waves: int = 1) -> SplitKV:
         """The splits for tiles of these sizes, when `shares` equal blocks would fill the GPU."""
         rows, each = min(tile_m, self.gqa.rows), max(shares // self.gqa.kv_heads, 1)
-        return SplitKV(self.gqa, rows, tile_n, self.most_keys, each)
+        return SplitKV(self.gqa, rows, tile_n, self.most_keys, each, waves)
 
     def schedule(self, split: SplitKV) -> tuple[Array, int]:
         """The list of tiles, and how many of its first may be KV splits."""

@@ -13,7 +13,7 @@ from pallas_ops.references import paged as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS, FP8
 from pallas_ops.runtime.gpu import HOPPER_ONLY
-from pallas_ops.runtime.op import Objection, always
+from pallas_ops.runtime.op import Objection
 
 
 def _axes(caches: str, cu_seqlens: Any, more: str, return_lse: bool) -> str:
@@ -33,7 +33,7 @@ def _paged_axes(q: Any, k_cache: Any, *others: Any, return_lse: bool, **options:
 def _persistent_kernels(op: Callable[..., Any], refuses: Objection) -> tuple[Kernel, ...]:
     return (
         Kernel("pallas", partial(op, fwd_sm90.attend_paged), refuses, architectures=HOPPER_ONLY),
-        Kernel("pallas", partial(op, fwd_sm80.attend_paged), refuses, is_untried=always),
+        Kernel("pallas", partial(op, fwd_sm80.attend_paged), refuses),
     )
 
 
@@ -45,7 +45,6 @@ _PAGED = Op(
             partial(paged.paged_attention, decode_sm80.attend),
             decode_sm80.refuses,
             name="sm80_decode",
-            is_untried=decode_sm80.is_untried,
         ),
         *_persistent_kernels(paged.paged_attention, persistent.refuses_paged),
     ),

@@ -6,7 +6,7 @@ applies its fix-ups.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.attention import epilogue, packed, paged
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.consumer import Consumer
+from pallas_ops.attention.epilogue import TmaEpilogue
+from pallas_ops.attention.kv import fixups
+from pallas_ops.attention.kv.contiguous import ContiguousLoader
 from pallas_ops.attention.kv.latent import LatentLoader
 from pallas_ops.attention.kv.paged import PagedLoader
 from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
+from pallas_ops.attention.query_tiles import longest_first
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
@@ -30,7 +34,7 @@ from pallas_ops.mosaic import sm90
 from pallas_ops.mosaic.launch import launch, persistent_blocks, warpgroup_index
 from pallas_ops.runtime import gpu
 
-_SHARES_PER_SM = 2  # With one, a block's second tile could double the time.
+_WAVES = 2  # With one, a block's second tile could double the time.
 _FEWEST_PAGED_HEADS = 8  # In a section, since a cache is read fastest in whole tokens.
 _MOST_LATENT, _MOST_RANK = 576, 512
 
@@ -45,11 +49,44 @@ def refuses_latent(q: Array, cache: Array, table: Array, *_: Any, rank: int, **_
     return paged.refuses_arrays(q, [cache], table)
 
 
+def attend_contiguous(problem: packed.Problem, config: Config) -> list[Array]:
+    """A work tile is one query head. TMA needs heads of whole 16 bytes, so others are padded."""
+    value_dim, rotates = problem.v.shape[-1], problem.rope_cache is not None
+    q, k, v = (
+        jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)])
+        for x in (problem.q, problem.k, problem.v)
+    )
+    tiles, heads, kv_heads = problem.query_tiles(config.tile_m), q.shape[1], k.shape[1]
+    is_uneven = problem.mask.left is None and jnp.size(problem.sequences.row) > 3
+    if is_uneven and len(tiles) * heads > persistent_blocks(len(tiles) * heads):
+        tiles = longest_first(tiles, problem.mask, config.tile_m)
+    live_keys = (
+        problem.most_keys if problem.mask.left is None else problem.mask.left + config.tile_m
+    )
+    section = heads_in_l2(kv_heads, live_keys * (q.shape[2] + v.shape[2]) * q.dtype.itemsize)
+
+    def store(results: Any, through: TmaEpilogue, consumer: Array, work: WorkTile, *x: Any) -> None:
+        through.store(results, consumer, (work.tile.row, work.tile.row_stop, work.head), *x)
+
+    table, staged = problem.rope_cache, min(config.v_chunks, config.staged_chunks)
+    table = None if table is None else fixups.padded_table(table, problem.most_keys)
+    out, *lse = PersistentKernel(config, heads, 1, section * heads // kv_heads).launch(
+        "varlen_attention",
+        (tiles, problem.mask, problem.variant, [q, k, v, table]),
+        replace(problem, v=v).result_types()[: 1 + problem.return_lse],
+        ContiguousLoader.scratch(config, q.dtype, rotates),
+        ContiguousLoader.helpers(rotates),
+        forward(store),
+        TmaEpilogue.scratch(config.consumers, staged, problem.out_dtype),
+    )
+    return [out[..., :value_dim], *lse]
+
+
 def attend_paged(name: str, problem: paged.Problem, config: Config) -> list[Array]:
     """A work tile is one KV head, with its query heads packed."""
     gqa, sources = problem.gqa, problem.sources
     loader = LatentLoader if problem.is_latent else PagedLoader
-    split = problem.split(config.tile_m, config.tile_n, _SHARES_PER_SM * gpu.sm_count())
+    split = problem.split(config.tile_m, config.tile_n, _WAVES * gpu.sm_count(), _WAVES)
     (tiles, slots), parts = problem.schedule(split), config.column_parts
     width = parts * config.width if parts > 1 else problem.value_dim + -problem.value_dim % 8
     types = problem.result_types(width), split.partial_types(slots, width)

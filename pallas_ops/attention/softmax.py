@@ -15,6 +15,7 @@ from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import sm90, threads
 from pallas_ops.mosaic.registers import Register
 
+LAZY, SKIP = 0, False
 NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
 
 
@@ -41,9 +42,12 @@ class Softmax[Scores](ABC):
         """
         scores, scale = mask(jax.tree.map(variant.scores, scores)), variant.scale_log2
         row_max = jnp.maximum(self.row_max, self._max(scores) * scale)
+        if LAZY:
+            row_max = jnp.where(row_max > self.row_max + LAZY, row_max, self.row_max)
         probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
         rescale = jnp.exp2(self.row_max - row_max)
-        return type(self)(row_max, self.row_sum * rescale + self._sum(probs)), probs, rescale
+        row_sum = self.row_sum * self._spread(rescale, self.row_sum) + self._sum(probs)
+        return type(self)(row_max, row_sum), probs, rescale
 
     def finish(self, acc: Array, variant: Variant, sink: Array | None) -> tuple[Self, Array]:
         """Applies the values' scale, and takes in each row's `sink`, which is -inf for none."""
@@ -76,17 +80,27 @@ class Softmax[Scores](ABC):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WarpgroupSoftmax(Softmax[Array]):
-    """The softmax of the 64 rows of a `wgmma`'s result."""
+    """The softmax of the 64 rows of a `wgmma`'s result.
+
+    `row_sum` has 8 columns until `summed_over_quad`, so that a step adds within each thread.
+    """
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(sm90.filled((sm90.MMA_M,), NO_KEY), sm90.filled((sm90.MMA_M,), 0))
+        return cls(sm90.filled((sm90.MMA_M,), NO_KEY), sm90.filled((sm90.MMA_M, 8), 0))
+
+    def summed_over_quad(self) -> Self:
+        return type(self)(self.row_max, self.row_sum.sum(1))
+
+    @staticmethod
+    def rescaled(acc: Array, rescale: Array) -> Array:
+        return sm90.scaled_unless_ones(acc, rescale) if SKIP else acc * sm90.spread(rescale, acc)
 
     def _max(self, scores: Array) -> Array:
         return scores.max(1)
 
     def _sum(self, probs: Array) -> Array:
-        return probs.sum(1)
+        return threads.total(probs[:, i : i + 8] for i in range(0, probs.shape[1], 8))
 
     def _spread(self, per_row: Array, like: Array) -> Array:
         return sm90.spread(per_row, like)

@@ -31,6 +31,7 @@ FEWEST_KEYS, MOST_SPLITS = 128, 64
 """With fewer keys in a split, or more splits, combining takes longer than splitting saves."""
 
 _SLACK = 1 + 1 / 16  # A tile that is only just over its share is not worth splitting.
+_SHORT = 1024  # Keys. Many tiles this short are not worth the launch that would combine them.
 _RUN = 4  # The columns that a lane combines.
 _AT_ONCE = 8  # The splits whose loads are in flight together.
 
@@ -44,6 +45,8 @@ class SplitKV:
       tile_n: A split has a multiple of this many keys.
       most_keys: The most keys that a tile can see.
       shares: The equal shares of one KV head's work that would fill the GPU.
+      waves: The blocks take those in this many waves, so that uneven ones even out. Where all
+        the splits of a single wave run at once, that is better.
     """
 
     gqa: PackGQA
@@ -51,12 +54,15 @@ class SplitKV:
     tile_n: int
     most_keys: int
     shares: int
+    waves: int = 1
 
     def slots(self, tiles: int) -> int:
         """How many of the list's first tiles may be splits.
 
         Each is over half a share, and splitting lengthens the list by at most `shares`.
         """
+        if tiles >= self.shares and self.most_keys <= _SHORT:
+            return 0
         most_splits = min(math.ceil(self.most_keys / self.tile_n / self._fewest), self.shares)
         return (
             min(2 * self.shares, tiles + self.shares, tiles * most_splits) if most_splits > 1 else 0
@@ -72,8 +78,15 @@ class SplitKV:
         )
         if not (slots := self.slots(len(tiles))):
             return tile.as_list()
-        share = jnp.ceil(steps.sum(dtype=jnp.float32) * (_SLACK / self.shares)).astype(jnp.int32)
-        wanted = ceil_div(steps, jnp.maximum(share, self._fewest)).clip(1, MOST_SPLITS)
+
+        def in_shares(shares: int) -> Array:
+            share = jnp.ceil(steps.sum(dtype=jnp.float32) * (_SLACK / shares)).astype(jnp.int32)
+            return ceil_div(steps, jnp.maximum(share, self._fewest)).clip(1, MOST_SPLITS)
+
+        wanted, at_once = in_shares(self.shares), self.shares // self.waves
+        if self.waves > 1 and len(tiles) <= at_once:
+            fewer = in_shares(at_once)
+            wanted = jnp.where(fewer.sum() <= at_once, fewer, wanted)
         each = ceil_div(steps, wanted)
         splits = jnp.maximum(ceil_div(steps, jnp.maximum(each, 1)), 1)
 

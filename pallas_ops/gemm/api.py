@@ -1,22 +1,22 @@
 """The public functions of the GEMM family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import arguments, dense, grouped, grouped_sm90, sm80, weight_gradient
+from pallas_ops.gemm import arguments, grouped, weight_gradient
+from pallas_ops.gemm import linear as linear_kernels
 from pallas_ops.quant.api import MarlinWeight, NVFP4Array
 from pallas_ops.quant.api.weight import WeightLike, shape_of, signature, splits, unwrapped
 from pallas_ops.references import linear as linear_references
 from pallas_ops.references import moe as moe_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.choice import for_backward
+from pallas_ops.runtime.choice import nearest
 from pallas_ops.runtime.gpu import HOPPER_ONLY
-from pallas_ops.runtime.op import Backward, Objection, always, backward_kernels
+from pallas_ops.runtime.op import Backward, backward_kernels, tensor_core_kernels
 
 
 def _linear_axes(
@@ -36,13 +36,17 @@ _LINEAR = Op(
     (
         Kernel(
             "pallas",
-            dense.linear_sm90,
-            dense.refuses,
-            dense.loses_on_sm90,
+            linear_kernels.linear_sm90,
+            linear_kernels.refuses,
+            linear_kernels.loses_on_sm90,
             architectures=HOPPER_ONLY,
-            is_untried=dense.is_untried_on_sm90,
         ),
-        Kernel("pallas", dense.linear_sm80, dense.refuses, dense.loses_on_sm80, is_untried=always),
+        Kernel(
+            "pallas",
+            linear_kernels.linear_sm80,
+            linear_kernels.refuses,
+            linear_kernels.loses_on_sm80,
+        ),
     ),
     _linear_axes,
 )
@@ -184,17 +188,11 @@ def _grouped_axes(x: Any, weights: Any, group_sizes: Any, *, quantize_input: boo
     return f"...m{k}, {signature([weights], 'e', n, k)}, ...e -> ...m{n}"
 
 
-def grouped_kernels(run: Callable[..., Array], refuses: Objection) -> tuple[Kernel, ...]:
-    """The kernels of an op whose `run` takes the grouped GEMM's kind of block first."""
-    on_hopper = partial(run, grouped_sm90.SM90)
-    return (
-        Kernel(
-            "pallas", on_hopper, refuses, architectures=HOPPER_ONLY, is_untried=grouped.is_quantized
-        ),
-        Kernel("pallas", partial(run, sm80.SM80), refuses, is_untried=always),
-    )
-
-
+_INPUT_GRADIENT = Op(
+    moe_references.grouped_matmul_transposed,
+    backward_kernels(grouped.transposed_matmul, grouped.refuses),
+    "...mN, eNK!, ...e -> ...mK",
+)
 _WEIGHT_GRADIENT = Op(
     moe_references.grouped_matmul_backward,
     backward_kernels(weight_gradient.grouped_matmul_backward, weight_gradient.refuses),
@@ -211,15 +209,15 @@ def _grouped_backward(
     quantize_input: bool,
 ) -> tuple[Array, Array, None]:
     (x, weights, sizes), [dy] = arrays, cotangents
-    dx = grouped_matmul(dy, weights.mT, sizes, implementation=implementation)
-    chosen = for_backward(_WEIGHT_GRADIENT, implementation)
+    chosen = nearest(_WEIGHT_GRADIENT, implementation)
+    dx = dispatch(_INPUT_GRADIENT, dy, weights, sizes, implementation=chosen)
     by_item = dispatch(_WEIGHT_GRADIENT, x, dy, sizes, implementation=chosen)
     return dx, by_item.sum(range(x.ndim - 2)), None
 
 
 _GROUPED_MATMUL = Op(
     moe_references.grouped_matmul,
-    grouped_kernels(grouped.grouped_matmul, grouped.refuses),
+    tensor_core_kernels(grouped.grouped_matmul, grouped.refuses),
     _grouped_axes,
     backward=Backward(_grouped_backward, lambda *arrays, **_: not grouped.is_quantized(*arrays)),
 )

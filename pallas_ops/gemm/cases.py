@@ -92,6 +92,14 @@ def fp8(*shape: int, block: Any = (128, 128)) -> FP8Weight:
     return FP8Weight(codes, scales, block=block)
 
 
+def int4(*shape: int) -> MarlinWeight:
+    """Whole tiles, in groups of 128."""
+    *stack, n, k = shape
+    codes: Any = random_bits(*stack, k // 16, n // 64, 128, dtype=np.int32)
+    scales: Any = normal(*stack, k // 128, n // 64, 64, mean=k**-0.5 / 4, std=k**-0.5 / 16)
+    return MarlinWeight(codes, scales, group_size=128)
+
+
 def mxfp4(*shape: int) -> MXFP4Array:
     *rows, k = shape
     scales: Any = Random((*rows, k // 32), np.uint8, lambda rng, size: rng.integers(118, 122, size))

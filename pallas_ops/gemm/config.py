@@ -23,7 +23,7 @@ FEW_TOKENS = 32
 """Up to this many tokens, a product with a bf16 or f16 weight is bound by memory alone."""
 
 _SMEM_BYTES = 224 * 1024
-_MAX_TILE_M = 128  # With two strips, the accumulators then fill half of a thread's registers.
+_MAX_TILE_M = 160  # With two strips, a thread then has 72 registers beside its accumulators.
 
 
 class Storage(NamedTuple):
@@ -134,8 +134,10 @@ def _memory_bound(problem: Problem) -> Config:
 
 
 def candidates(problem: Problem) -> Iterator[Config]:
+    """Many tokens may be cut into any number of even tiles, so that some fill the last wave."""
     fewest = pl.cdiv(problem.m, _MAX_TILE_M)
-    heights = {8 * pl.cdiv(problem.m, 8 * fewest * parts) for parts in (1, 2, 4)}
+    counts = (1, 2, 4) if problem.m <= 128 else range(fewest, 5 * fewest + 1)
+    heights = {8 * pl.cdiv(problem.m, 8 * count) for count in counts}
     # The interpreter cannot write to another block's shared memory.
     max_split = 1 if gpu.is_simulated.value else gpu.sm_count()
     splits = [split for split in (1, 2, 4) if split <= max_split]

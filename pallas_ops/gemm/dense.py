@@ -1,127 +1,165 @@
-"""`linear` on a GEMM kernel. A norm that its mainloop cannot apply is a launch of its own."""
+"""The dense GEMM's kernel on Hopper, for every format of the weight.
 
-from collections.abc import Sequence
+One warp of the last warpgroup is the producer: it fills a pipeline with tiles of `x` and of the
+weight's arrays by TMA. The other warpgroups are consumers, which run the mainloop and the epilogue.
+Where a block has several tiles, the producer loads the next during the epilogue of the last.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm import grouped, sm80, sm90
-from pallas_ops.gemm.config import FEW_TOKENS
-from pallas_ops.gemm.epilogue import Fusion, in_parts
-from pallas_ops.gemm.formats.half import TILE, TiledHalf
-from pallas_ops.gemm.grouped import is_quantized
-from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
-from pallas_ops.norm import kernels as norms
-from pallas_ops.quant.api import FP8Weight, MXFP4Array
-from pallas_ops.quant.api.weight import shape_of
-from pallas_ops.references.norm import rms_norm
-from pallas_ops.runtime import Padding
-from pallas_ops.runtime.gpu import HOPPER_ONLY
+from pallas_ops.gemm import config as configs
+from pallas_ops.gemm import norm, sm90
+from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
+from pallas_ops.gemm.epilogue import Epilogue, Fusion
+from pallas_ops.gemm.formats.base import padded
+from pallas_ops.gemm.operands import Operands, Place, Stage
+from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
+from pallas_ops.gemm.weights import Weights
+from pallas_ops.mosaic import tma
+from pallas_ops.mosaic.launch import launch, warpgroup_index
+from pallas_ops.mosaic.pipeline import Pipeline
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.sm90 import operand_scratch
+from pallas_ops.runtime import compat, gpu
 
-_FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
-
-
-def refuses(x: Array, weights: Sequence[Any], *_: Any, quantize_input: bool, **__: Any) -> Any:
-    return refusal(x, weights, quantize_input)
-
-
-def is_untried_on_sm90(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> bool:
-    return any(isinstance(weight, FP8Weight | MXFP4Array) for weight in weights)
+_ALIGNMENT = 8  # TMA takes rows in multiples of 16 bytes.
 
 
-def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
-    return None if is_quantized(weights) else "the mma.sync kernel is for quantised weights"
+def gemm(x: Array, weights: Weights, fusion: Fusion, eps: float | None) -> Array:
+    """Returns `fusion(x @ weights)`, with some columns to spare. `x` counts as zero past its end.
+
+    With `eps`, the weights hold that of an RMSNorm too, through which `x` passes first.
+    """
+    problem = Problem(len(x), x.shape[1], weights.columns, *weights.storage, weights.matrices, eps)
+    x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
+    config = configs.choose(problem)
+
+    scheduler = DenseScheduler.of(problem, config)
+
+    def kernel(index: Array, inputs: Any, y_ref: Ref, shared: _Shared) -> None:
+        (x_ref, weights, fusion), warpgroup = inputs, warpgroup_index()
+        block = _Block(problem, config, weights, shared)
+
+        def produce() -> None:
+            steps = scheduler.each_tile(index, partial(block.produce, x_ref))
+            shared.pipeline.producer_tail(steps)
+
+        @pl.when(warpgroup == config.consumers)
+        def _() -> None:
+            block.share_registers(is_consumer=False)
+            plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce))
+
+        @pl.when(warpgroup < config.consumers)
+        def _() -> None:
+            block.share_registers(is_consumer=True)
+            scheduler.each_tile(index, partial(block.consume, warpgroup, fusion, y_ref))
+
+    return launch(
+        weights.format.kernel_name,
+        kernel,
+        blocks=scheduler.blocks,
+        inputs=(x, weights, replace(fusion, residual=residual)),
+        result_types=jax.ShapeDtypeStruct((len(x), problem.n + -problem.n % _ALIGNMENT), x.dtype),
+        shared=[_Shared.scratch(config, weights, residual is not None)],
+        gives_layouts=True,
+        warpgroups=config.consumers + 1,
+        cluster=config.split_k,
+    )
 
 
-def loses_on_sm90(
-    x: Array, weights: Sequence[Any], norm: Any, residual: Any, *_: Any, gated: bool, **__: Any
-) -> str | None:
-    if is_quantized(weights):
-        return None
-    if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
-        return "the kernel is for bf16 and f16 on Hopper"
-    columns, rows = weights[0].shape
-    if columns * len(weights) // (1 + gated) % TILE[0] or rows % TILE[1]:
-        return "the kernel would copy a weight of this shape"
-    if FEW_TOKENS < x.size // rows < _MANY_TOKENS and residual is None and not gated:
-        return "XLA is faster on this many tokens"
-    is_small = len(weights) * columns * rows < _FEWEST_ELEMENTS
-    return "XLA is as fast on so small a weight" if is_small else None
+class _Shared(NamedTuple):
+    """A block's shared memory. The pipeline holds the stages of `x` and of the weight's arrays."""
+
+    pipeline: Pipeline
+    epilogue: Epilogue
+    inverse_rms: Ref
+    operands: Ref | None
+
+    @classmethod
+    def scratch(cls, config: Config, weights: Weights, adds: bool) -> Self:
+        chunks, stages, dtype = config.tile_k // STRIP, config.stages, weights.format.dtype
+        x = tma.swizzled_smem((stages, chunks, config.tile_m, STRIP), dtype)
+        parts = weights.scratch(config, stages, config.matrices)
+        smem, copies = (tma.with_tma_view(x), parts), chunks + config.matrices * len(parts)
+        return cls(
+            Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers),
+            Epilogue.scratch(config, dtype, adds),
+            plgpu.SMEM((config.tile_m,), jnp.float32),
+            operand_scratch(config.consumers, dtype),
+        )
 
 
-def linear_sm90(
-    x: Array,
-    weights: Sequence[Any],
-    norm: Array | None,
-    residual: Array | None,
-    bias: Any,
-    *,
-    gated: bool,
-    eps: float,
-    norm_offset: float,
-    activation: str,
-    limit: float | None,
-    quantize_input: bool,
-) -> Array:
-    tokens = x.reshape(-1, x.shape[-1])
-    if norm is not None and (norm_offset or is_quantized(weights)):
-        tokens, norm = _normed(tokens, norm, eps=eps, weight_offset=norm_offset), None
-    # In f16, x times the norm's weight could overflow.
-    if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
-        tokens, norm = rms_norm(tokens, norm, eps=eps), None
+@dataclass(frozen=True)
+class _Block:
+    """The producer and the consumers of one block, which computes one tile."""
 
-    if (
-        gated
-        and len(weights) == 1
-        and not is_quantized(weights)
-        and len(weights[0]) % (2 * TILE[0])
-    ):
-        # The up must begin on a tile, so each matrix is padded by itself.
-        weights, bias = jnp.split(weights[0], 2), bias and jnp.split(bias[0], 2)
+    problem: Problem
+    config: Config
+    weights: Weights
+    shared: _Shared
 
-    def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
-        kind = format_of(parts[0], TiledHalf)
-        formats: list[Any] = [kind.of(part, x.dtype) for part in parts]
-        formats = formats if norm is None else [own.with_norm(norm) for own in formats]
-        weights, ordered = Weights(formats, 1 + fusion.gated), kind.reordered(tokens, parts[0])
-        y = sm90.gemm(ordered, weights, fusion, None if norm is None else eps)
-        return y[:, : shape_of(parts[0])[0] * len(parts) // weights.matrices]
+    def share_registers(self, *, is_consumer: bool) -> None:
+        if self.config.tile_m * self.config.strips * self.config.matrices > 128:
+            plgpu.set_max_registers(
+                232 if is_consumer else 40, action="increase" if is_consumer else "decrease"
+            )
 
-    fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
-    run = multiply if fit_one_launch(weights, gated) else partial(in_parts, multiply)
-    return run(weights, fusion).reshape(*x.shape[:-1], -1)
+    def produce(self, x_ref: Ref, tile: DenseTile) -> None:
+        """TMA fills what lies outside an array with zeros, which is all the padding there is.
 
+        Filling is slow, so a lone tile's spare tokens keep what was there. No result has them.
+        A weight that is read once would push everything else out of L2, so it is evicted first.
+        """
+        config, pipeline = self.config, self.shared.pipeline
+        x_stages, weight_stages = pipeline.smem[0][0], pipeline.smem[1]
+        tokens = min(config.tile_m, self.problem.m)
+        is_read_once = self.problem.m <= min(config.tile_m, FEW_TOKENS)
 
-def linear_sm80(
-    x: Array,
-    weights: Sequence[Any],
-    norm: Array | None,
-    residual: Array | None,
-    bias: Any,
-    *,
-    eps: float,
-    norm_offset: float,
-    quantize_input: bool,
-    **epilogue: Any,
-) -> Array:
-    """The product is a grouped one, with one group."""
-    tokens = x.reshape(-1, x.shape[-1])
-    if norm is not None:
-        tokens = _normed(tokens, norm, eps=eps, weight_offset=norm_offset)
-    stacks, bias = jax.tree.map(lambda x: x[None], (weights, bias))
-    fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
-    name = format_of(weights[0]).kernel_name
-    return grouped.gemm(sm80.SM80, name, tokens, stacks, sizes, fusion).reshape(*x.shape[:-1], -1)
+        @pl.loop(0, tile.steps)
+        def _(step: Array) -> None:
+            (stage, full), start = (
+                pipeline.producer_acquire(tile.first_step + step),
+                tile.first_k(step),
+            )
+            for matrix in range(config.matrices):
+                copies = self.weights.copies(config, matrix, start, tile.first_strip * STRIP)
+                for i, (ref, window) in enumerate(copies):
+                    target = weight_stages[i][0].at[stage, matrix]
+                    plgpu.copy_gmem_to_smem(ref.at[*window], target, full)
+                    if is_read_once and i == 0 and not gpu.is_simulated.value:
+                        compat.evict_last_copy_first()
+            for i in range(config.tile_k // STRIP):
+                chunk = x_ref.at[pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)]
+                plgpu.copy_gmem_to_smem(chunk, x_stages.at[stage, i, :tokens], full)
 
+    def consume(self, consumer: Array, fusion: Fusion, y_ref: Ref, tile: DenseTile) -> None:
+        (pipeline, epilogue, inverse_rms, scratch), config = self.shared, self.config
+        first_column, eps = tile.first_strip * STRIP, self.problem.eps
+        places = [Place(matrix, matrix, first_column, i) for matrix, i in tile.strips(consumer)]
+        terms = [fusion.terms(self.weights, place.matrix, place.column) for place in places]
+        epilogue.load_residual(tile, consumer, fusion.residual)
 
-def _as_matrix(x: Array | None) -> Array | None:
-    return None if x is None else x.reshape(-1, x.shape[-1])
+        row = lax.div(consumer, config.consumers_n) * config.consumer_k
+        extent = config.tile_m, tile.first_step, tile.steps, tile.first_k(0), row
+        operands = Operands(self.weights, config, pipeline, places, *extent)
+        if eps is None:
+            sums, _ = sm90.mainloop(operands, scratch, consumer)
+        else:
+            start = norm.no_squares(config.tile_m)
+            sums, squares = sm90.mainloop(operands, scratch, consumer, self._apply_norm, start)
+            scale = norm.inverse_rms(squares, self.problem.k, eps, inverse_rms)
+            terms = [own._replace(scale=own.scale * scale) for own in terms]
+        epilogue.run(tile, consumer, sums, terms, fusion, self.weights.format, y_ref)
 
-
-def _normed(x: Array, weight: Array, **options: float) -> Array:
-    if norms.unsupported(x) or norms.too_few_rows(x):
-        return rms_norm(x, weight, **options)
-    return norms.rms_norm(x, weight, **options, padding=Padding(None, (None,)))[0]
+    def _apply_norm(self, stage: Stage, squares: Array) -> Array:
+        pipeline = self.shared.pipeline
+        weight = pipeline.smem[1][1][-1].at[pipeline.stage(stage.step), 0, 0]
+        return norm.apply_weight(stage.tokens, weight, squares)

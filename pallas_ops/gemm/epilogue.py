@@ -121,17 +121,23 @@ class Epilogue(NamedTuple):
             jnp.float32,
             transforms=tma.swizzled(math.gcd(config.tile_m, 32), jnp.float32),
         )
+        residuals = plgpu.Barrier(num_arrivals=config.strips, num_barriers=config.consumers_n)
         return cls(
             partials if others else None,
             plgpu.Barrier(num_arrivals=others * config.all_strips) if others else None,
             plgpu.SMEM((strips, config.tile_m, STRIP), dtype),
-            plgpu.Barrier(num_arrivals=strips) if adds_residual else None,
+            residuals if adds_residual else None,
         )
 
-    def load_residual(self, tile: DenseTile, residual_ref: Ref) -> None:
-        for strip in range(tile.config.block_strips):
-            window = _window(tile, residual_ref, strip)
-            plgpu.copy_gmem_to_smem(window, self.y.at[strip], self.has_residual)
+    def load_residual(self, tile: DenseTile, consumer: Array, residual_ref: Ref | None) -> None:
+        """Starts copying the residual of the strips that this consumer will store, if any."""
+
+        @pl.when(self.has_residual is not None and tile.rank(consumer) == 0)
+        def _() -> None:
+            assert self.has_residual is not None
+            for _, strip in tile.strips(consumer)[:: tile.config.matrices]:
+                window = _window(tile, residual_ref, strip)
+                plgpu.copy_gmem_to_smem(window, self.y.at[strip], self.has_residual.at[consumer])
 
     def run(
         self,
@@ -145,9 +151,7 @@ class Epilogue(NamedTuple):
     ) -> None:
         """The first of the warpgroups that share a strip adds the others' sums in a fixed order."""
         config, strips = tile.config, tile.strips(consumer)
-        rank = tile.split * config.consumers_k + lax.div(consumer, config.consumers_n)
-        if adds := self.has_residual is not None:
-            plgpu.barrier_wait(self.has_residual)
+        rank, adds = tile.rank(consumer), self.has_residual is not None
 
         def hand_over() -> None:
             for place, accumulator in zip(strips, accumulators, strict=True):
@@ -160,6 +164,8 @@ class Epilogue(NamedTuple):
             return terms.apply(value)
 
         def store() -> None:
+            if self.has_residual is not None:
+                plgpu.barrier_wait(self.has_residual.at[consumer])
             totals = map(total, strips, accumulators, terms)
             for _, strip in strips[:: config.matrices]:
                 y = fusion.activate(totals)

@@ -1,17 +1,17 @@
-"""The grouped GEMM: a product for each of several groups of rows, on any architecture's mainloop.
+"""The grouped GEMM: a product for each of several groups of rows, on either mainloop.
 
-The kernel is persistent. Its last warpgroup is the producer, which copies the weights and gathers
-the tokens. The others are consumers, whose epilogue scatters the result.
+The kernel is persistent. Its last warpgroup is the producer, which gathers the tokens by
+`cp.async`, and copies the weights by TMA, or before Hopper by `cp.async` too. The others are
+consumers, whose epilogue scatters the result.
 
 A weight is the left operand of the tensor cores, so an accumulator holds the transposed product. A
 tile can then have any multiple of 16 tokens, and not only of 64.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +19,27 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.gemm import config as configs
+from pallas_ops.gemm import sm80, sm90
 from pallas_ops.gemm.config import STAGED, STRIP, GroupedConfig, GroupedProblem
 from pallas_ops.gemm.epilogue import Fusion, in_parts
-from pallas_ops.gemm.formats.base import Strip, Window, padded
-from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, Starts
+from pallas_ops.gemm.formats.base import Packed, Window, padded
+from pallas_ops.gemm.formats.half import Transposed
+from pallas_ops.gemm.operands import Operands, Place
+from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
-from pallas_ops.mosaic import gather, sm90, threads, tma
+from pallas_ops.mosaic import copies, gather, tma
 from pallas_ops.mosaic.launch import launch, persistent_blocks, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.registers import Register
+from pallas_ops.mosaic.sm90 import operand_scratch
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
+from pallas_ops.runtime import gpu
 
+LAGS = True
 MAX_GROUPS = 2048
-
-type Steps = tuple[Array, Array]
-"""The pipeline's first step for a tile, and the one after its last."""
 
 
 def refuses_experts(x: Array, stacks: Sequence[Any], quantize_input: bool) -> str | None:
@@ -44,7 +48,9 @@ def refuses_experts(x: Array, stacks: Sequence[Any], quantize_input: bool) -> st
     return refusal(x, stacks, quantize_input)
 
 
-def refuses(x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool) -> str | None:
+def refuses(
+    x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
+) -> str | None:
     if x.shape[-2] >= 2**30:
         return "the kernel takes fewer than 2**30 rows"
     if weights.shape[0] > MAX_GROUPS:
@@ -58,213 +64,199 @@ def is_quantized(*arrays: Any, **options: Any) -> bool:
 
 
 def grouped_matmul(
-    block: "type[Block]", x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool
+    has_wgmma: bool, x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
 ) -> Array:
-    tokens, sizes = x.reshape(-1, x.shape[-1]), group_sizes.reshape(-1, weights.shape[0])
-    y = gemm(block, "grouped_matmul", tokens, [weights], sizes, Fusion(), fills=True)
+    rows = SortedRows(group_sizes.reshape(-1, weights.shape[0]), fills=True)
+    y = gemm(has_wgmma, "grouped_matmul", x.reshape(-1, x.shape[-1]), [weights], rows, Fusion())
     return y.reshape(*x.shape[:-1], -1)
 
 
+def transposed_matmul(has_wgmma: bool, dy: Array, weights: Array, group_sizes: Array) -> Array:
+    """Multiplies by `weights[e]` as they lie. Only `wgmma` can, and otherwise they are copied."""
+    stack = Transposed([weights], [], dy.dtype) if has_wgmma else weights.mT
+    return grouped_matmul(has_wgmma, dy, stack, group_sizes)
+
+
 def gemm(
-    block: "type[Block]",
+    has_wgmma: bool,
     name: str,
     x: Array,
     stacks: Sequence[Any],
-    sizes: Array,
+    rows: SortedRows | LoneRows,
     fusion: Fusion,
-    *,
-    sources: Array | None = None,
-    targets: Array | None = None,
-    fills: bool = False,
 ) -> Array:
-    """Computes `y[targets[i]] = fusion(x[sources[i]] @ stack[group of i].T)`.
-
-    Args:
-      block: The architecture's producer and mainloop.
-      stacks: One stack of weights, or a gate and its up.
-      sizes: `[items, groups]`. Each item has an equal share of the rows.
-      fills: Whether the rows after an item's last group get zeros. If not, they hold anything.
-    """
+    """Computes `fusion(source @ stack[group].T)` for each row. `stacks` is one, or a gated pair."""
 
     def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
         kind = format_of(parts[0])
         weights = Weights([kind.of(part, x.dtype).in_order() for part in parts], 1 + fusion.gated)
         tokens = padded(kind.reordered(x, parts[0]), gather.PIECE)
-        y = _launch(block, name, (tokens, weights, fusion, sizes, sources, targets), fills)
+        y = _launch(has_wgmma, name, tokens, weights, fusion, rows)
         return y[:, : shape_of(parts[0])[1] * len(parts) // weights.matrices]
 
     run = multiply if fit_one_launch(stacks, fusion.gated) else partial(in_parts, multiply)
     return run(stacks, fusion)
 
 
-def _launch(kind: "type[Block]", name: str, inputs: Any, fills: bool) -> Array:
-    x, weights, _, sizes, sources, _ = inputs
-    (items, groups), width = sizes.shape, weights.columns
-    rows = len(x if sources is None else sources) // items
-    config = kind.choose(GroupedProblem(rows, groups, width, weights.matrices, weights.storage))
+def _launch(
+    has_wgmma: bool, name: str, x: Array, weights: Weights, fusion: Fusion, routes: Any
+) -> Array:
+    groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.shape[1]
+    if is_sorted := isinstance(routes, SortedRows):
+        items, listed = len(routes.sizes), groups + routes.fills
+        rows = len(x if routes.sources is None else routes.sources) // items
+    else:
+        items, rows, listed = 1, len(routes.ids), len(routes.ids)
+    problem = GroupedProblem(
+        rows, groups if is_sorted else rows, width, weights.matrices, weights.storage
+    )
+    config = (configs.choose_grouped if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
-    most_tiles = columns * (min(groups + fills, rows) + rows // config.tile_m)
+    most_tiles = columns * (min(listed, rows) + is_sorted * rows // config.tile_m)
     blocks = persistent_blocks(most_tiles, config.blocks_per_sm)
     scheduler = GroupedScheduler(rows, config.tile_m, columns, blocks)
 
-    def kernel(index: Array, inputs: Any, y: Ref, shared: Shared) -> None:
-        tokens, weights, fusion, sizes, sources, targets = inputs
-        (item, number), warpgroup = split_index(index, blocks), warpgroup_index()
-        block = kind(config, shared, weights, item * rows, groups, x.shape[1])
-        each_tile = partial(scheduler.each_tile, number, shared.starts)
+    def kernel(index: Array, inputs: Any, y: Ref, shared: _Shared) -> None:
+        (x, weights, fusion, routes), warpgroup = inputs, warpgroup_index()
+        item, number = split_index(index, blocks)
+        block = _Block(has_wgmma, config, shared, weights, routes, item * rows, groups, depth)
+        each_tile: Any = partial(scheduler.each_tile, number, shared.starts)
+        if not is_sorted:
+            each_tile = partial(scheduler.each_lone_tile, number, routes, groups)
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=False)
-            scheduler.list_groups(sizes.at[item], shared.starts)
-            steps = each_tile(partial(block.produce, tokens, sources))
-            block.finish_producing(steps)
-            shared.pipeline.producer_tail(steps)
+            if is_sorted:
+                scheduler.list_groups(routes.sizes.at[item], shared.starts)
+            block.finish_producing(each_tile(partial(block.produce, x)))
 
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=True)
-            each_tile(partial(block.consume, warpgroup, fusion, y, targets))
+            each_tile(partial(block.consume, warpgroup, fusion, y))
 
     return launch(
         name,
         kernel,
         blocks=items * blocks,
-        inputs=inputs,
+        inputs=(x, weights, fusion, routes),
         result_types=jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), x.dtype),
-        shared=[Shared.scratch(config, weights, groups + fills, kind.has_tma)],
+        shared=[_Shared.scratch(config, weights, Starts.scratch(listed) if is_sorted else None)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
     )
 
 
-class Shared(NamedTuple):
+class _Shared(NamedTuple):
     """A block's shared memory. The pipeline holds the stages of `x` and of the weights."""
 
     pipeline: Pipeline
     staged: Ref
-    starts: Starts
+    starts: Any
     operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: GroupedConfig, weights: Weights, groups: int, has_tma: bool) -> Self:
+    def scratch(cls, config: GroupedConfig, weights: Weights, starts: Starts | None) -> Self:
         dtype, stages = weights.format.dtype, config.stages
         x = tma.swizzled_smem((stages, config.chunks, config.tile_m, ATOM), dtype)
         parts = weights.scratch(config, stages, config.slots)
-        arrivals = 1 + has_tma * config.slots * len(parts)
+        arrivals = 1 + gpu.has_tma() * config.slots * len(parts)
         return cls(
-            Pipeline.scratch((x, parts), stages, arrivals=arrivals, consumers=config.consumers),
+            Pipeline.scratch(([x], parts), stages, arrivals=arrivals, consumers=config.consumers),
             plgpu.SMEM((config.consumers, STAGED, STRIP), dtype),
-            Starts.scratch(groups),
-            sm90.operand_scratch(config.consumers, dtype),
+            starts,
+            operand_scratch(config.consumers, dtype),
         )
 
 
 @dataclass(frozen=True)
-class Block(ABC):
+class _Block:
     """The producer and the consumers of a block, whose item's rows begin at `first_row`."""
 
+    has_wgmma: bool
     config: GroupedConfig
-    shared: Shared
+    shared: _Shared
     weights: Weights
+    routes: SortedRows | LoneRows
     first_row: Array
     groups: int
     k: int
 
-    has_tma: ClassVar[bool]
-    """Whether the block may use TMA and `stmatrix`, which came with Hopper."""
+    def share_registers(self, *, is_consumer: bool) -> None:
+        if self.has_wgmma and self.config.tile_m > 64:
+            plgpu.set_max_registers(
+                216 if is_consumer else 72, action="increase" if is_consumer else "decrease"
+            )
 
-    @staticmethod
-    @abstractmethod
-    def choose(problem: GroupedProblem) -> GroupedConfig: ...
-
-    def share_registers(self, *, is_consumer: bool) -> None:  # noqa: B027
-        """Moves registers from the producer to the consumers, where a card can."""
-
-    @abstractmethod
-    def start_copy(self, ref: Ref, window: Window, views: Sequence[Ref], full: Barrier) -> None:
-        """Starts copying a window of a weight, with zeros for what lies outside it."""
-
-    @abstractmethod
-    def commit(self, step: Array) -> None:
-        """Follows the copies of a step, so that its stage becomes full once they land."""
-
-    @abstractmethod
-    def finish_producing(self, steps: Array) -> None: ...
-
-    @abstractmethod
-    def mainloop(
-        self, consumer: Array, tile: GroupedTile, steps: Steps, height: int
-    ) -> list[Array]:
-        """Returns a `[STRIP, height]` sum for each slot."""
-
-    def produce(self, x: Ref, sources: Ref, tile: GroupedTile, first_step: Array) -> Array:
+    def produce(self, x: Ref, tile: GroupedTile, first_step: Array) -> Array:
         config, pipeline, end = self.config, self.shared.pipeline, first_step + self._steps(tile)
-        rows, weights = self._rows(sources, tile, config.tile_m), self.weights.of_group(tile.group)
-        x_stages, weight_stages = pipeline.smem
+        rows = self._rows(self.routes.source, tile, config.tile_m)
+        weights, ([x_stages], weight_stages) = self.weights.of_group(tile.group), pipeline.smem
 
         @pl.loop(first_step, end)
         def _(step: Array) -> None:
             stage, full = pipeline.producer_acquire(step)
             first = (step - first_step) * config.tile_k
             for slot, (matrix, column) in enumerate(self._slots(tile)):
-                copies = weights.copies(config, matrix, first, column)
-                for (ref, window), views in zip(copies, weight_stages, strict=True):
-                    self.start_copy(ref, window, [view.at[stage, slot] for view in views], full)
+                windows = weights.copies(config, matrix, first, column)
+                for (ref, window), views in zip(windows, weight_stages, strict=True):
+                    self._start_copy(ref, window, [view.at[stage, slot] for view in views], full)
             for chunk in range(config.chunks):
                 gather.start_gather(x, rows, first + chunk * ATOM, x_stages.at[stage, chunk])
-            self.commit(step)
+            if self._lag is None:
+                pipeline.producer_commit_gathers(step)
+            else:
+                gather.finish_gathers(pending=self._lag)
+                pl.when(step >= self._lag)(lambda: pipeline.producer_commit(step - self._lag))
 
         return end
 
+    def finish_producing(self, steps: Array) -> None:
+        gather.finish_gathers(pending=0)  # A thread must outlive its copies.
+        if self._lag is not None:
+            pl.loop(jnp.maximum(steps - self._lag, 0), steps)(self.shared.pipeline.producer_commit)
+        self.shared.pipeline.producer_tail(steps)
+
     def consume(
-        self,
-        consumer: Array,
-        fusion: Fusion,
-        y: Ref,
-        targets: Ref,
-        tile: GroupedTile,
-        first_step: Array,
+        self, consumer: Array, fusion: Fusion, y: Ref, tile: GroupedTile, first_step: Array
     ) -> Array:
-        end = first_step + self._steps(tile)
+        weights = self.weights.of_group(jnp.minimum(tile.group, self.groups - 1))
+        steps, shared, slots = self._steps(tile), self.shared, enumerate(self._slots(tile))
+        places = [Place(matrix, slot, column, consumer) for slot, (matrix, column) in slots]
 
         def at_height(height: int) -> None:
-            rows = self._rows(targets, tile, height)
-            accumulators = self.mainloop(consumer, tile, (first_step, end), height)
-            for column, result in self._epilogue(consumer, tile, fusion, accumulators):
-                staged = self.shared.staged.at[consumer]
-                gather.scatter(y, rows, column, result, staged, has_stmatrix=self.has_tma)
+            rows, extent = self._rows(self.routes.target, tile, height), (height, first_step, steps)
+            terms = [fusion.terms(weights, place.matrix, place.column) for place in places]
+            if weights.format.tables:  # A scale may be NaN, and rows that no group has are zeros.
+                terms = [own.zero_unless(tile.group < self.groups) for own in terms]
+            operands = Operands(weights, self.config, shared.pipeline, places, *extent)
+            if self.has_wgmma:
+                sums, _ = sm90.mainloop(operands, shared.operands, consumer)
+            else:
+                sums = sm80.mainloop(operands)
+            products = (own.apply(x) for own, x in zip(terms, sums, strict=True))
+            for column in (place.column for place in places[:: weights.matrices]):
+                result = fusion.with_residual(fusion.activate(products), tile.row, column)
+                gather.scatter(y, rows, column, result, shared.staged.at[consumer])
 
         heights = self.config.heights
         too_low = sum((tile.size > height).astype(jnp.int32) for height in heights[:-1])
         lax.switch(too_low, [partial(at_height, height) for height in heights])
-        return end
+        return first_step + steps
 
-    def operands(
-        self, consumer: Array, tile: GroupedTile, stage: Array, step: Array
-    ) -> list[Iterator[Array | Ref]]:
-        """Returns the chunks of each slot, for the `step`th stage of a tile."""
-        weights, stages = self.weights.of_group(tile.group), self.shared.pipeline.smem[1]
+    def _start_copy(self, ref: Ref, window: Window, views: Sequence[Ref], full: Barrier) -> None:
+        """Starts copying a window of a weight, with zeros for what lies outside it."""
+        if gpu.has_tma():
+            plgpu.copy_gmem_to_smem(ref.at[*window], views[0], full)
+        else:
+            is_swizzled = not isinstance(self.weights.format, Packed)
+            copies.start_copy(ref, window, views[-1], is_swizzled=is_swizzled)
 
-        def of_slot(slot: int, matrix: int, column: Array) -> Iterator[Array | Ref]:
-            windows = [views[-1].at[stage, slot] for views in stages]
-            strip = Strip(windows, step * self.config.tile_k, column, 0, consumer)
-            return weights.operands(self.config, matrix, strip)
-
-        return [of_slot(slot, *place) for slot, place in enumerate(self._slots(tile))]
-
-    def _epilogue(
-        self, consumer: Array, tile: GroupedTile, fusion: Fusion, accumulators: list[Array]
-    ) -> Iterator[tuple[Array, Array]]:
-        """Yields each of a consumer's strips of the result, after its first column."""
-        weights = self.weights.of_group(jnp.minimum(tile.group, self.groups - 1))
-        places = [(matrix, column + consumer * STRIP) for matrix, column in self._slots(tile)]
-        terms = [fusion.terms(weights, *place) for place in places]
-        if weights.format.tables:  # A scale may be NaN, and rows that no group has are zeros.
-            terms = [own.zero_unless(tile.group < self.groups) for own in terms]
-        sums = (own.apply(x) for own, x in zip(terms, accumulators, strict=True))
-        for _, column in places[:: weights.matrices]:
-            yield column, fusion.with_residual(fusion.activate(sums), tile.row, column)
+    @property
+    def _lag(self) -> Any:
+        """For `wgmma`, gathers are fenced this many steps late. Later, they would never land."""
+        return self.config.stages - 2 if self.has_wgmma and LAGS else None
 
     def _steps(self, tile: GroupedTile) -> Array:
         """Counts the steps of a tile, of which the rows that no group has take none."""
@@ -277,10 +269,11 @@ class Block(ABC):
         firsts = [(tile.column * across + i) * self.config.tile_n for i in range(across)]
         return [(matrix, first) for first in firsts for matrix in range(matrices)]
 
-    def _rows(self, table: Ref, tile: GroupedTile, count: int) -> list[Register]:
+    def _rows(
+        self, route: Callable[[Register], Register], tile: GroupedTile, count: int
+    ) -> list[Register]:
         def row(token: Register) -> Register:
-            row = self.first_row + tile.row + jnp.minimum(token, tile.size - 1)
-            row = row if table is None else threads.read(table, [row])
-            return jnp.where(token < tile.size, row, -1)
+            own = route(self.first_row + tile.row + jnp.minimum(token, tile.size - 1))
+            return jnp.where(token < tile.size, own, -1)
 
         return list(map(row, gather.token_index(count)))

@@ -4,6 +4,8 @@ The mainloop applies the norm's weight to each stage of `x` in shared memory, an
 divides each token's sums by its root mean square. So `x` is read from global memory once.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -20,13 +22,13 @@ def no_squares(tokens: int) -> Array:
     return tile.spread(tile.per_row(jnp.float32(0)))
 
 
-def apply_weight(stage: Ref, weight: Ref, squares: Array) -> Array:
-    """Weights a `[chunks, tokens, STRIP]` stage of `x` in place, and adds to its `squares`."""
-    tile, count = _tile(len(squares)), stage.shape[0]
-    chunks = [tile.load(stage.at[i]) for i in range(count)]
+def apply_weight(stage: Sequence[Ref], weight: Ref, squares: Array) -> Array:
+    """Weights the `[tokens, STRIP]` chunks of a stage of `x` in place, and sums `squares`."""
+    tile, count = _tile(len(squares)), len(stage)
+    chunks = [tile.load(stage[i]) for i in range(count)]
     weights = [tile.load(weight.at[pl.ds(i * STRIP, STRIP)]) for i in range(count)]
     for i, product in enumerate(map(jnp.multiply, chunks, weights)):
-        tile.store(stage.at[i], product)
+        tile.store(stage[i], product)
     plgpu.commit_smem()
     return sum(map(jnp.square, chunks), squares)
 

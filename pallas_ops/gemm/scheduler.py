@@ -1,25 +1,30 @@
 """The GEMM's tile schedulers, which say what part of the product a block computes.
 
-A dense GEMM has a block for each tile, or a cluster of them under split-K. A grouped GEMM is
-persistent: each block cuts the groups into tiles for itself, and takes every so many.
+A dense GEMM has a block for each tile, a cluster of them under split-K, or persistent blocks if
+there are several waves of tall tiles. A grouped GEMM is persistent: each block cuts the groups into
+tiles for itself, and takes every so many.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import Config, Problem
+from pallas_ops.gemm.config import FEW_TOKENS, Config, Problem
+from pallas_ops.gemm.formats.base import STATIC
 from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.gather import PASS
-from pallas_ops.mosaic.launch import ceil_div, split_index
+from pallas_ops.mosaic.launch import ceil_div, persistent_blocks, split_index
 from pallas_ops.mosaic.refs import Barrier, Ref
-from pallas_ops.mosaic.registers import THREADS, thread_index
+from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 
+PERSISTS = True
 _BAND = 8  # This many tiles of tokens go through the columns together, so that they stay in L2.
 
 
@@ -32,23 +37,14 @@ class DenseTile:
     first_token: Array
     first_strip: Array
     split: Array
+    first_step: Array | int
 
-    @classmethod
-    def of_block(cls, block: Array, problem: Problem, config: Config) -> Self:
-        tiles_m, tiles_n = config.tiles(problem)
-        band, index = split_index(block, _BAND * tiles_n)
-        height = jnp.minimum(_BAND, tiles_m - band * _BAND)
-        column, in_band = split_index(index, height if tiles_m > _BAND else tiles_m)
-        return cls(
-            config,
-            config.steps(problem),
-            first_token=(band * _BAND + in_band) * config.tile_m,
-            first_strip=column * config.block_strips,
-            split=lax.axis_index("cluster") if config.split_k > 1 else jnp.int32(0),
-        )
-
-    def first_k(self, step: Array) -> Array:
+    def first_k(self, step: Array | int) -> Array:
         return (self.split * self.steps + step) * self.config.tile_k
+
+    def rank(self, consumer: Array) -> Array:
+        """Numbers the warpgroups that share a strip. The first stores it."""
+        return self.split * self.config.consumers_k + lax.div(consumer, self.config.consumers_n)
 
     def strips(self, consumer: Array) -> list[tuple[int, Array]]:
         """Returns the matrix and the strip of each of a consumer's accumulators."""
@@ -58,6 +54,44 @@ class DenseTile:
         return [(matrix, strip) for strip in own for matrix in range(config.matrices)]
 
 
+@dataclass(frozen=True)
+class DenseScheduler:
+    problem: Problem
+    config: Config
+    blocks: int
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config) -> Self:
+        """Partial sums have one buffer, so their blocks take one tile."""
+        tiles = math.prod(config.tiles(problem))
+        persists = PERSISTS and config.partials == 1 and config.tile_m > FEW_TOKENS
+        return cls(problem, config, persistent_blocks(tiles) if persists else tiles)
+
+    def each_tile(self, block: Array, run: Callable[[DenseTile], None]) -> Array | int:
+        """Calls `run` on a block's tiles, and returns the steps that its pipeline has taken."""
+        tiles, steps = math.prod(self.config.tiles(self.problem)), self.config.steps(self.problem)
+        if tiles == self.blocks:
+            run(self._tile(block, 0))
+            return steps
+        waves = ceil_div(tiles - block, self.blocks)
+        pl.loop(0, waves)(lambda i: run(self._tile(i * self.blocks + block, i * steps)))
+        return waves * steps
+
+    def _tile(self, index: Array, first_step: Array | int) -> DenseTile:
+        config, (tiles_m, tiles_n) = self.config, self.config.tiles(self.problem)
+        band, index = split_index(index, _BAND * tiles_n)
+        height = jnp.minimum(_BAND, tiles_m - band * _BAND)
+        column, in_band = split_index(index, height if tiles_m > _BAND else tiles_m)
+        return DenseTile(
+            config,
+            config.steps(self.problem),
+            first_token=(band * _BAND + in_band) * config.tile_m,
+            first_strip=column * config.block_strips,
+            split=lax.axis_index("cluster") if config.split_k > 1 else jnp.int32(0),
+            first_step=first_step,
+        )
+
+
 class GroupedTile(NamedTuple):
     """A tile holds `size` rows of a group from `row` on, in the `column`th tile of columns."""
 
@@ -65,6 +99,47 @@ class GroupedTile(NamedTuple):
     row: Array
     size: Array
     column: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SortedRows:
+    """Row `i` takes `x[sources[i]]` to `y[targets[i]]`. Without a table, it is its own index.
+
+    Attributes:
+      sizes: `[items, groups]`. Each item has an equal share of the rows.
+      fills: Whether the rows after an item's last group get zeros. If not, they hold anything.
+    """
+
+    sizes: Ref
+    sources: Ref | None = None
+    targets: Ref | None = None
+    fills: bool = field(default=False, metadata=STATIC)
+
+    def source(self, row: Register) -> Register:
+        return row if self.sources is None else threads.read(self.sources, [row])
+
+    def target(self, row: Register) -> Register:
+        return row if self.targets is None else threads.read(self.targets, [row])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LoneRows:
+    """Row `i` takes `x[i // repeats]` to `y[i]`, in a tile of its own, so it needs no sort.
+
+    Its group is `ids[i] - first_id[0]`, and it gets zeros if there is no such group.
+    """
+
+    ids: Ref
+    first_id: Ref
+    repeats: int = field(metadata=STATIC)
+
+    def source(self, row: Register) -> Register:
+        return lax.div(row, self.repeats)
+
+    def target(self, row: Register) -> Register:
+        return row
 
 
 class Starts(NamedTuple):
@@ -123,6 +198,20 @@ class GroupedScheduler:
             return run(self._tile(wave * self.blocks + block, starts), step)
 
         return lax.fori_loop(0, ceil_div(total - block, self.blocks), visit, jnp.int32(0))
+
+    def each_lone_tile(
+        self, block: Array, rows: LoneRows, groups: int, run: Callable[[GroupedTile, Array], Array]
+    ) -> Array:
+        """Does for rows that are not sorted what `each_tile` does."""
+
+        def visit(wave: Array, step: Array) -> Array:
+            row, column = split_index(wave * self.blocks + block, self.columns)
+            group = rows.ids[row] - rows.first_id[0]
+            group = lax.select((group >= 0) & (group < groups), group, groups)
+            return run(GroupedTile(group, row, jnp.int32(1), column), step)
+
+        waves = ceil_div(self.rows * self.columns - block, self.blocks)
+        return lax.fori_loop(0, waves, visit, jnp.int32(0))
 
     def _tile(self, index: Array, starts: Starts) -> GroupedTile:
         """Tiles with the same part of a matrix are neighbours, so that it is read from L2."""

@@ -1,30 +1,55 @@
 """The gradient of a grouped GEMM's weights: for each group, `dy.T @ x` over its own rows.
 
-A block has one tile of one group's matrix. Its producer warpgroup copies that group's rows by
-`cp.async`, and its two consumers add them up in order, on `wgmma` or on `mma.sync`.
+The kernel is persistent, and a tile is part of one group's matrix. The producer warpgroup copies
+that group's rows by `cp.async`. Each consumer adds them up in order for 64 rows of the tile, on
+`wgmma` or on `mma.sync`.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import STRIP
 from pallas_ops.gemm.formats.base import padded
-from pallas_ops.mosaic import copies, gather, indexed, sm80, sm90, tma
-from pallas_ops.mosaic.launch import ceil_div, launch, split_index, warpgroup_index
+from pallas_ops.mosaic import gather, indexed, sm90, tma
+from pallas_ops.mosaic.cores import Cores
+from pallas_ops.mosaic.launch import (
+    ceil_div,
+    launch,
+    persistent_blocks,
+    split_index,
+    warpgroup_index,
+)
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.moe import group_ends
 
-_CONSUMERS, _STAGES, _ROWS = 2, 3, 64
+_STAGES, _MOST_CHUNKS = 3, 4
+
+
+class _Tile(NamedTuple):
+    """The `down`th and `across`th of a `group`, whose rows take the pipeline's `steps`."""
+
+    group: Array
+    down: Array
+    across: Array
+    start: Array
+    stop: Array
+    first_step: Array
+
+    @property
+    def steps(self) -> Array:
+        return ceil_div(self.stop - self.start, ATOM)
 
 
 def refuses(x: Array, dy: Array, group_sizes: Array) -> str | None:
-    if group_sizes.size * dy.shape[-1] * pl.cdiv(x.shape[-1], ATOM) >= 2**31:
+    if group_sizes.size * (dy.shape[-1] + ATOM) * pl.cdiv(x.shape[-1], ATOM) >= 2**31:
         return "the kernel takes gradients of fewer than 2**37 elements"
     return sm90.refuses_f32(x)
 
@@ -33,66 +58,101 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
     (rows, k), n = x.shape[-2:], dy.shape[-1]
     ends = group_ends(group_sizes.reshape(-1, group_sizes.shape[-1]), rows)
     edges = jnp.pad(ends, [(0, 0), (1, 0)]) + rows * jnp.arange(len(ends))[:, None]
-    x, dy = padded(x.reshape(-1, k), ATOM), padded(dy.reshape(-1, n), gather.PIECE)
-    chunks = 1 + (x.shape[1] % (2 * ATOM) == 0)
-    down, across = pl.cdiv(n, _CONSUMERS * STRIP), x.shape[1] // (chunks * ATOM)
+    x, dy = padded(x.reshape(-1, k), ATOM), padded(dy.reshape(-1, n), ATOM)
+    consumers, down = _in_parts(dy, 2)
+    chunks, across = _in_parts(x, _MOST_CHUNKS if has_wgmma else 2)
+    tiles = group_sizes.size * down * across
+    blocks = persistent_blocks(tiles)
 
-    def kernel(block: Array, inputs: Any, result: Ref, pipeline: Pipeline) -> None:
+    def kernel(block: Array, inputs: Any, result: Ref, pipeline: Pipeline, staged: Any) -> None:
         (x, dy, starts, stops), warpgroup = inputs, warpgroup_index()
-        group, tile = split_index(block, down * across)
-        (tile_n, tile_k), start, stop = split_index(tile, across), starts[group], stops[group]
-        steps = ceil_div(stop - start, _ROWS)
 
-        @pl.when(warpgroup == _CONSUMERS)
+        def each_tile(visit: Callable[[_Tile], None]) -> Array:
+            def wave(i: Array, step: Array) -> Array:
+                group, number = split_index(i * blocks + block, down * across)
+                tile = _Tile(group, *split_index(number, across), starts[group], stops[group], step)
+                visit(tile)
+                return step + tile.steps
+
+            return lax.fori_loop(0, ceil_div(tiles - block, blocks), wave, jnp.int32(0))
+
+        def consume(tile: _Tile) -> None:
+            total = _mainloop(has_wgmma, pipeline, warpgroup, tile)
+            row = (tile.group * down + tile.down) * consumers + warpgroup
+            if has_wgmma:
+                target = result.at[pl.ds(row * ATOM, ATOM), tile.across]
+                return tma.store_tile(staged, warpgroup, total, target)
+            indexed.store_rows(
+                result, (row * ATOM + sm90.row_index()) * across + tile.across, total
+            )
+
+        @pl.when(warpgroup == consumers)
         def _() -> None:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                stage, _ = pipeline.producer_acquire(step)
-                for ref, tile, smem in zip((dy, x), (tile_n, tile_k), pipeline.smem, strict=True):
-                    for chunk in range(smem.shape[1]):
-                        columns = pl.ds((tile * smem.shape[1] + chunk) * ATOM, ATOM)
-                        window = pl.ds(start + step * _ROWS, _ROWS), columns
-                        target = smem.at[stage, chunk]
-                        copies.start_copy(ref, window, target, is_swizzled=True, stop=stop)
-                pipeline.producer_commit_gathers(step)
-
+            steps = each_tile(partial(_produce, pipeline, dy, x))
             gather.finish_gathers(0)  # A thread must outlive its copies.
             pipeline.producer_tail(steps)
 
-        @pl.when(warpgroup < _CONSUMERS)
+        @pl.when(warpgroup < consumers)
         def _() -> None:
-            total = _mainloop(has_wgmma, pipeline, warpgroup, steps)
-            row = (tile_n * _CONSUMERS + warpgroup) * STRIP + sm90.row_index()
-            index = jnp.where(row < n, (group * n + row) * across + tile_k, -1)
-            indexed.store_rows(result, index, total)
+            each_tile(consume)
+            if has_wgmma:
+                plgpu.wait_smem_to_gmem(0)
 
-    smem = [tma.swizzled_smem((_STAGES, i, _ROWS, ATOM), x.dtype) for i in (_CONSUMERS, chunks)]
+    smem = (
+        [tma.swizzled_smem((_STAGES, consumers, ATOM, ATOM), x.dtype)],
+        tma.in_squares(_STAGES, chunks, x.dtype, has_wgmma),
+    )
     result = launch(
         "grouped_matmul_backward",
         kernel,
-        blocks=group_sizes.size * down * across,
+        blocks=blocks,
         inputs=(x, dy, edges[:, :-1].ravel(), edges[:, 1:].ravel()),
-        result_types=jax.ShapeDtypeStruct((group_sizes.size * n * across, chunks * ATOM), x.dtype),
-        shared=[Pipeline.scratch(smem, _STAGES, arrivals=1, consumers=_CONSUMERS)],
+        result_types=jax.ShapeDtypeStruct(
+            (group_sizes.size * dy.shape[1], across, chunks * ATOM), x.dtype
+        ),
+        shared=[
+            Pipeline.scratch(smem, _STAGES, arrivals=1, consumers=consumers),
+            tma.staging(consumers, chunks, x.dtype) if has_wgmma else None,
+        ],
         gives_layouts=True,
-        warpgroups=_CONSUMERS + 1,
+        warpgroups=consumers + 1,
     )
-    return result.reshape(*group_sizes.shape, n, -1)[..., :k]
+    return result.reshape(*group_sizes.shape, -1, x.shape[1])[..., :n, :k]
 
 
-def _mainloop(has_wgmma: bool, pipeline: Pipeline, consumer: Array, steps: Array) -> Array:
-    dy, x = pipeline.smem
+def _in_parts(x: Array, most: int) -> tuple[int, int]:
+    """Returns the chunks in each of the fewest equal parts of a row, and the number of parts."""
+    chunks = x.shape[1] // ATOM
+    each = max(count for count in range(1, most + 1) if chunks % count == 0)
+    return each, chunks // each
+
+
+def _produce(pipeline: Pipeline, dy: Ref, x: Ref, tile: _Tile) -> None:
+    @pl.loop(0, tile.steps)
+    def _(i: Array) -> None:
+        rows = (tile.start + i * ATOM + token for token in gather.token_index(ATOM))
+        own = [jnp.where(row < tile.stop, row, -1) for row in rows]
+        stage, _ = pipeline.producer_acquire(tile.first_step + i)
+        for ref, part, views in zip((dy, x), (tile.down, tile.across), pipeline.smem, strict=True):
+            width = views[0].shape[1] * ATOM
+            gather.start_head_gather(ref, own, part * width, width, views[0].at[stage])
+        pipeline.producer_commit_gathers(tile.first_step + i)
+
+
+def _mainloop(has_wgmma: bool, pipeline: Pipeline, consumer: Array, tile: _Tile) -> Array:
+    [dy], x = pipeline.smem
 
     def step(i: Array, total: Array) -> Array:
         def multiply(acc: sm90.Accumulator) -> Array:
-            for chunk in range(x.shape[1]):
-                columns = slice(chunk * ATOM, (chunk + 1) * ATOM)
-                acc.mma(dy.at[stage, consumer].transpose((1, 0)), x.at[stage, chunk], columns)
+            left = plgpu.load(dy.at[stage, consumer].transpose((1, 0)), layout=sm90.MATRIX)
+            for columns, part in tma.side_by_side(x, stage, _MOST_CHUNKS):
+                acc.mma(left, part, columns)
             return acc.read()
 
         stage = pipeline.consumer_wait(i)
-        total = (sm90 if has_wgmma else sm80).with_accumulator(total, multiply)
+        total = Cores(has_wgmma).with_accumulators([total], multiply)
         pipeline.consumer_release(i)
         return total
 
-    return lax.fori_loop(0, steps, step, sm90.filled((STRIP, x.shape[1] * ATOM), 0))
+    zeros = sm90.filled((ATOM, x[0].shape[1] * ATOM), 0)
+    return lax.fori_loop(tile.first_step, tile.first_step + tile.steps, step, zeros)

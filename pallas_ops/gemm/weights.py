@@ -11,7 +11,7 @@ from jax import Array
 from pallas_ops.gemm.config import Storage
 from pallas_ops.gemm.formats.base import STATIC, Format, Strip, Tiling, Window
 from pallas_ops.gemm.formats.fp8 import FP8
-from pallas_ops.gemm.formats.half import Half
+from pallas_ops.gemm.formats.half import Half, Transposed
 from pallas_ops.gemm.formats.marlin import Marlin
 from pallas_ops.gemm.formats.mxfp4 import MXFP4
 from pallas_ops.gemm.formats.nvfp4 import NVFP4
@@ -24,6 +24,7 @@ _FORMATS: dict[type, type[Format]] = {
     NVFP4Array: NVFP4,
     MXFP4Array: MXFP4,
     FP8Weight: FP8,
+    Transposed: Transposed,
 }
 
 
@@ -100,6 +101,12 @@ class Weights:
         windows = own.windows(tiling, row, column)
         return [(ref, (*self.group, *window)) for ref, window in windows]
 
-    def operands(self, tiling: Tiling, matrix: int, strip: Strip) -> Iterator[Array | Ref]:
+    def look_up(self, tiling: Tiling, matrix: int, strip: Strip) -> Any:
         own, column = self.locate(matrix, strip.first_column)
-        return own.operands(tiling, strip._replace(first_column=column))
+        return own.look_up(tiling, strip._replace(first_column=column))
+
+    def operands(
+        self, tiling: Tiling, matrix: int, strip: Strip, looked_up: Any
+    ) -> Iterator[Array | Ref]:
+        own, column = self.locate(matrix, strip.first_column)
+        return own.operands(tiling, strip._replace(first_column=column, looked_up=looked_up))

@@ -11,11 +11,11 @@ from pallas_ops.linear_attention import conv, delta_rule
 from pallas_ops.references import linear_attention as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.checks import FLOATS
-from pallas_ops.runtime.op import untried
+from pallas_ops.runtime.op import tensor_core_kernels
 
 _DELTA_RULE = Op(
     references.gated_delta_rule,
-    (Kernel("pallas", delta_rule.gated_delta_rule, delta_rule.refuses, untried),),
+    tensor_core_kernels(delta_rule.gated_delta_rule, delta_rule.refuses),
     axes="...nHd, ...nHd, ...nHe, ...nH, ...nH, ...c, ...sHde!, ...b, ...b -> ...nHe, ...sHde",
 )
 
@@ -72,7 +72,7 @@ def gated_delta_rule(
 
 _CONV = Op(
     references.causal_conv1d,
-    (Kernel("pallas", conv.causal_conv1d, conv.refuses, untried),),
+    (Kernel("pallas", conv.causal_conv1d, conv.refuses),),
     axes="...nC, Cw, ...c, ...sCk!, ...b, ...b, C -> ...nC, ...sCk",
 )
 

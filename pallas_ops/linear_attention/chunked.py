@@ -1,4 +1,4 @@
-"""The delta rule 64 tokens at a time, on `mma.sync`.
+"""The delta rule 64 tokens at a time, on the tensor cores.
 
 After `solve`, a block carries 64 columns of one head's state through a sequence. Its producer
 warpgroup fills a pipeline with chunks, and its consumer runs the mainloop. The state stays in f32
@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.linear_attention.scheduler import Chunks, Runs
 from pallas_ops.linear_attention.solve import Solved, chunk_rows, solve, with_keys
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import copies, gather, indexed, sm80, sm90, tma
+from pallas_ops.mosaic import copies, gather, indexed, sm90, tma
+from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
@@ -37,13 +38,13 @@ class _Stage(NamedTuple):
     solved: Solved
 
 
-def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Array]:
+def update(cores: Cores, tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Array]:
     """Writes the runs' rows of the output, and their states."""
     heads, parts, counts = tokens.heads, tokens.value_dim // ATOM, ceil_div(runs.length, CHUNK)
     chunks = Chunks.of(counts, CHUNK, len(tokens.q) // CHUNK + len(counts))
     own = runs.at(chunks.run)
     solved = solve(
-        tokens, own.start + chunks.position, (own.length - chunks.position).clip(0, CHUNK)
+        cores, tokens, own.start + chunks.position, (own.length - chunks.position).clip(0, CHUNK)
     )
 
     def kernel(
@@ -71,9 +72,11 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
             pipeline.producer_commit_gathers(step)
 
         def consume(step: Array, state: list[Array]) -> list[Array]:
-            state, result = _mainloop(_at(pipeline.smem, pipeline.consumer_wait(step)), state)
+            state, result = _mainloop(
+                cores, _at(pipeline.smem, pipeline.consumer_wait(step)), state
+            )
             pipeline.consumer_release(step)
-            gather.scatter(out, rows(step), column, result, staged, has_stmatrix=False)
+            gather.scatter(out, rows(step), column, result, staged)
             return state
 
         @pl.when((warpgroup_index() == 1) & (steps > 0))
@@ -108,22 +111,21 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
     )
 
 
-def _mainloop(stage: _Stage, state: list[Array]) -> tuple[list[Array], Array]:
+def _mainloop(cores: Cores, stage: _Stage, state: list[Array]) -> tuple[list[Array], Array]:
     """Takes one chunk. It returns the new state and the output, both transposed."""
     (weights, scores, factors), dtype = stage.solved, stage.v.dtype
     on_k, on_q, on_new = (sm90.load_per_column(factors.at[i]) for i in range(3))
     rounded = [x.astype(dtype) for x in state]
-
-    def times_transposed(start: Array, left: Array, right: Ref) -> Array:
-        return sm80.matmul(start, left.astype(dtype), sm80.load_right(right.transpose((1, 0))))
-
+    by_k, by_q = cores.sums(with_keys(rounded, stage.k), with_keys(rounded, stage.q))
     values = plgpu.load(stage.v.at[0].transpose((1, 0)), layout=sm90.MATRIX).astype(jnp.float32)
-    missing = values - with_keys(rounded, stage.k) * on_k
-    deltas = times_transposed(sm90.filled(values.shape, 0), missing, weights)
-    result = times_transposed(with_keys(rounded, stage.q) * on_q, deltas, scores)
+    missing = (values - by_k * on_k).astype(dtype)
+    [deltas] = cores.sums((values.shape, [(missing, weights.transpose((1, 0)))]))
     written, decay = (deltas * on_new).astype(dtype), factors[3, 0]
-    keys = (sm80.load_right(stage.k.at[i]) for i in range(len(state)))
-    return [sm80.matmul(x * decay, written, k) for x, k in zip(state, keys, strict=True)], result
+    *state, result = cores.sums(
+        *((x * decay, [(written, stage.k.at[i])]) for i, x in enumerate(state)),
+        (by_q * on_q, [(deltas.astype(dtype), scores.transpose((1, 0)))]),
+    )
+    return state, result
 
 
 def _pipeline(tokens: Tokens) -> Pipeline:

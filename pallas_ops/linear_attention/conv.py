@@ -15,6 +15,7 @@ from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 
+_BYTES = 16
 _CHUNK, _AT_ONCE, _MOST_TAPS = 32, 4, 8
 
 type _Token = Sequence[Register]
@@ -45,7 +46,7 @@ def causal_conv1d(
     runs, kept = Runs.of(cu_seqlens, x.shape[-2], state.shape[-3], slots, fresh), taps - 1
     counts = jnp.maximum(ceil_div(runs.length, _CHUNK), 1)
     chunks = Chunks.of(counts, _CHUNK, len(rows) // _CHUNK + len(counts))
-    vector = math.gcd(channels, 16 // x.dtype.itemsize)
+    vector = math.gcd(channels, _BYTES // x.dtype.itemsize)
     across = pl.cdiv(channels, THREADS * vector)
 
     def kernel(block: Array, inputs: Any, y: Ref, state: Ref) -> None:

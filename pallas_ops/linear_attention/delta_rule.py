@@ -8,6 +8,7 @@ from jax import Array, lax
 from pallas_ops.linear_attention import chunked, recurrent
 from pallas_ops.linear_attention.scheduler import Runs
 from pallas_ops.linear_attention.tokens import Tokens
+from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.sm90 import refuses_f32
 from pallas_ops.mosaic.tma import ATOM
 
@@ -23,6 +24,7 @@ def refuses(q: Array, k: Array, v: Array, *others: Any) -> str | None:
 
 
 def gated_delta_rule(
+    has_wgmma: bool,
     q: Array,
     k: Array,
     v: Array,
@@ -40,7 +42,7 @@ def gated_delta_rule(
     results: Sequence[Array] = lax.empty(tokens.v.shape, v.dtype), pools
     if count > _SHORT * (cu_seqlens.shape[-1] - 1):
         is_long = (runs.slot >= 0) & (runs.length > _SHORT)
-        results = chunked.update(tokens, runs.only(is_long), results)
+        results = chunked.update(Cores(has_wgmma), tokens, runs.only(is_long), results)
         runs = runs.only(~is_long)
     out, pools = recurrent.update(tokens, runs, results)
     return out.reshape(v.shape), pools.reshape(state.shape)

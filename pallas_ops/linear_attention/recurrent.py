@@ -14,11 +14,12 @@ from jax.experimental import pallas as pl
 from pallas_ops.linear_attention.scheduler import Runs
 from pallas_ops.linear_attention.tokens import Tokens
 from pallas_ops.mosaic import sm80, threads
-from pallas_ops.mosaic.launch import launch_in_place, split_index
+from pallas_ops.mosaic.launch import launch_in_place, split_index, warpgroup_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.tma import ATOM
 
+TOGETHER = 1
 _RUN = 4
 
 type _State = list[list[Register]]
@@ -27,8 +28,11 @@ type _State = list[list[Register]]
 def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Array]:
     """Writes the runs' rows of the output, and their states."""
     heads, parts, height = tokens.heads, tokens.value_dim // ATOM, tokens.dim // 8
+    blocks = len(runs.start) * heads * parts
+    together = TOGETHER if blocks > 1000 else 1
 
     def kernel(block: Array, inputs: Any, out: Ref, pools: Ref) -> None:
+        block = block * together + warpgroup_index() if together > 1 else block
         (tokens, runs), (index, part) = inputs, split_index(block, parts)
         (number, head), (eighth, quarter) = split_index(index, heads), sm80.lane_coordinates()
         run, top = runs.at(number), eighth * height
@@ -54,9 +58,13 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
 
         @pl.when(run.writes_state)
         def _() -> None:
-            own, is_fresh = pools.at[run.slot, head], threads.each(run.is_fresh != 0)
-            rows = [threads.read_run(own, [top + i, column], _RUN) for i in range(height)]
-            state = [[jnp.where(is_fresh, 0.0, x) for x in xs] for xs in zip(*rows, strict=True)]
+            def stored() -> _State:
+                rows = [threads.read_run(own, [top + i, column], _RUN) for i in range(height)]
+                return list(map(list, zip(*rows, strict=True)))
+
+            own, zeros = pools.at[run.slot, head], [[threads.each(0.0)] * height] * _RUN
+            # A branch, unlike a select, lets the first token's loads start before these land.
+            state = lax.cond(run.is_fresh != 0, lambda: zeros, stored)
             state = lax.fori_loop(0, run.length, step, state)
             for i, values in enumerate(zip(*state, strict=True)):
                 threads.write_run(own, [top + i, column], values)
@@ -65,14 +73,14 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
         def _(position: Array) -> None:
             store(position, [threads.each(0.0)] * _RUN)
 
-    blocks = len(runs.start) * heads * parts
     return launch_in_place(
         "delta_rule_recurrent",
         kernel,
-        blocks=blocks,
+        blocks=blocks // together,
         inputs=(tokens, runs),
         updated=results,
         by_thread=True,
+        warpgroups=together if together > 1 else None,
     )
 
 

@@ -1,27 +1,30 @@
 """The work on a chunk of the delta rule that does not depend on the state, for all chunks at once.
 
-A block is one warpgroup, and takes one head of one chunk. It multiplies q and k as they are stored,
-and applies their norms and the decays to the f32 products.
+A warpgroup takes one head of one chunk. It multiplies q and k as they are stored, and
+applies their norms and the decays to the f32 products.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import gather, indexed, sm80, sm90, threads, tma
-from pallas_ops.mosaic.launch import launch, split_index
+from pallas_ops.mosaic import gather, indexed, sm90, threads, tma
+from pallas_ops.mosaic.cores import Cores, Start, Terms
+from pallas_ops.mosaic.launch import launch, split_index, warpgroup_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.linear_attention import CHUNK
-from pallas_ops.runtime import compat
+from pallas_ops.runtime import compat, gpu
 
+TOGETHER = 4
 _SQUARE = CHUNK, CHUNK
 _LEAST_G = -100.0  # Its decay is already 0, and differences of sums of it stay accurate.
 
@@ -46,15 +49,12 @@ def chunk_rows(first: Array, count: Array) -> list[Register]:
     return [jnp.where(token < count, first + token, -1) for token in gather.token_index(CHUNK)]
 
 
-def with_keys(left: Sequence[Any], right: Ref) -> Array:
-    """Multiplies the chunks of a left operand by the transposed `[chunks, tokens, ATOM]`."""
-    total = sm90.filled(_SQUARE, 0)
-    for i, own in enumerate(left):
-        total = sm80.matmul(total, own, sm80.load_right(right.at[i].transpose((1, 0))))
-    return total
+def with_keys(left: Sequence[Any], right: Ref) -> tuple[Start, Terms]:
+    """The product of a left operand's chunks and the transposed `[chunks, tokens, ATOM]`."""
+    return _SQUARE, [(own, right.at[i].transpose((1, 0))) for i, own in enumerate(left)]
 
 
-def solve(tokens: Tokens, firsts: Array, counts: Array) -> Solved:
+def solve(cores: Cores, tokens: Tokens, firsts: Array, counts: Array) -> Solved:
     """Takes the chunks whose `counts` tokens start at the rows `firsts`."""
     heads, dtype, position = tokens.heads, tokens.q.dtype, jnp.arange(CHUNK)
     rows = jnp.where(position < counts[:, None], firsts[:, None] + position, len(tokens.g))
@@ -63,8 +63,12 @@ def solve(tokens: Tokens, firsts: Array, counts: Array) -> Solved:
         for x in (tokens.g, tokens.beta)
     )
 
+    together = math.gcd(heads, TOGETHER if gpu.smem_bytes() > 2**17 + 2**16 else 2)
+
     def kernel(block: Array, inputs: Any, solved: Solved, shared: Any) -> None:
-        (tokens, firsts, counts, sums, beta), (q, k, norms, *buffers) = inputs, shared
+        (tokens, firsts, counts, sums, beta), warpgroup = inputs, warpgroup_index()
+        q, k, norms, *buffers = (ref.at[warpgroup] for ref in shared)
+        block = block * together + warpgroup
         number, head = split_index(block, heads)
 
         @pl.when(counts[number] > 0)
@@ -73,7 +77,7 @@ def solve(tokens: Tokens, firsts: Array, counts: Array) -> Solved:
             for ref, target in (tokens.q, q), (tokens.k, k):
                 gather.start_head_gather(ref, rows, tokens.key_column(head), tokens.dim, target)
             gather.finish_gathers(0)
-            threads.synchronize()
+            cores.publish()
             q_scale, k_scale = tokens.scales(_squares(q), _squares(k))
             compat.store(norms, k_scale)
             threads.synchronize()
@@ -81,15 +85,16 @@ def solve(tokens: Tokens, firsts: Array, counts: Array) -> Solved:
             so_far, own_beta = (
                 indexed.load_values(x.at[block], sm90.row_index()) for x in (sums, beta)
             )
-            kk, qk = (with_keys([x.at[i] for i in range(x.shape[0])], k) for x in (k, q))
+            lefts = ([x.at[i] for i in range(x.shape[0])] for x in (k, q))
+            kk, qk = cores.sums(*(with_keys(left, k) for left in lefts))
             i, j = sm90.spread(sm90.row_index(), kk), sm90.column_index(kk)
             between = sm90.spread(so_far, kk) - sm90.load_per_column(sums.at[block])
             decays = jnp.exp(jnp.where(i >= j, between, -jnp.inf)) * sm90.load_per_column(norms)
-            inverse = _inverse(kk * decays * sm90.spread(own_beta * k_scale, kk), i, j, buffers)
-
             own, last = block * CHUNK + sm90.row_index(), sums[block, CHUNK - 1]
-            indexed.store_rows(solved.weights, own, inverse * sm90.load_per_column(beta.at[block]))
             indexed.store_rows(solved.scores, own, qk * decays * sm90.spread(q_scale, qk))
+            lower = kk * decays * sm90.spread(own_beta * k_scale, kk)
+            inverse = _inverse(cores, lower, buffers)
+            indexed.store_rows(solved.weights, own, inverse * sm90.load_per_column(beta.at[block]))
             on_old, on_new = jnp.exp(so_far), k_scale * jnp.exp(last - so_far)
             factors = (
                 k_scale * on_old,
@@ -101,16 +106,19 @@ def solve(tokens: Tokens, firsts: Array, counts: Array) -> Solved:
                 indexed.store_rows(solved.factors.at[4 * block + index], sm90.row_index(), factor)
 
     square = jax.ShapeDtypeStruct((len(g) * CHUNK, CHUNK), dtype)
-    heads_smem = tma.swizzled_smem((tokens.dim // ATOM, CHUNK, ATOM), dtype)
-    buffer = tma.swizzled_smem(_SQUARE, jnp.float16)
+    heads_smem = tma.swizzled_smem((together, tokens.dim // ATOM, CHUNK, ATOM), dtype)
+    buffer = tma.swizzled_smem((together, *_SQUARE), jnp.float16)
     return launch(
         "delta_rule_solve",
         kernel,
-        blocks=len(g),
+        blocks=len(g) // together,
         inputs=(tokens, firsts, counts, jnp.maximum(g, _LEAST_G).cumsum(1), beta),
         result_types=Solved(square, square, jax.ShapeDtypeStruct((4 * len(g), CHUNK), jnp.float32)),
-        shared=[(heads_smem, heads_smem, plgpu.SMEM((CHUNK,), jnp.float32), buffer, buffer)],
+        shared=[
+            (heads_smem, heads_smem, plgpu.SMEM((together, CHUNK), jnp.float32), buffer, buffer)
+        ],
         gives_layouts=True,
+        warpgroups=together,
     )
 
 
@@ -119,23 +127,28 @@ def _squares(ref: Ref) -> Array:
     return threads.total(jnp.square(x.astype(jnp.float32)) for x in chunks).sum(1)
 
 
-def _inverse(lower: Array, i: Array, j: Array, buffers: Sequence[Ref]) -> Array:
+def _inverse(cores: Cores, lower: Array, buffers: Sequence[Ref]) -> Array:
     """Inverts the identity plus what is below `lower`'s diagonal, by blocks that double.
 
     The entries are small, so the products are in f16, which has three more bits than bf16.
     """
 
+    negated, j = (-lower).astype(jnp.float16), sm90.column_index(lower)
+
     def corners(level: int) -> Array:
-        return jnp.where((i > j) & (lax.shift_right_logical(i ^ j, level) == 1), lower, 0.0)
+        """Minus the lower left quarter of each block on the diagonal that is `2 << level` wide."""
+        down = sm90.row_index() >> level
+        across = sm90.spread(jnp.where(down & 1 == 1, down - 1, -1), lower)
+        return jnp.where(j >> level == across, negated, 0)
 
-    def product(left: Array, right: Array, buffer: Ref) -> Array:
+    def product(start: Start, left: Array, right: Array, buffer: Ref) -> Array:
         buffer[...] = right.astype(jnp.float16)
-        threads.synchronize()
-        return sm80.matmul(
-            sm90.filled(_SQUARE, 0), left.astype(jnp.float16), sm80.load_right(buffer)
-        )
+        cores.publish()
+        return cores.sums((start, [(left.astype(jnp.float16), buffer)]))[0]
 
-    inverse = jnp.where(i == j, sm90.filled(_SQUARE, 1), -corners(0))
+    is_diagonal = sm90.spread(sm90.row_index(), lower) == j
+    inverse = jnp.where(is_diagonal, sm90.filled(_SQUARE, 1), corners(0).astype(jnp.float32))
     for level in range(1, CHUNK.bit_length() - 1):
-        inverse -= product(inverse, product(corners(level), inverse, buffers[0]), buffers[1])
+        half = product(_SQUARE, corners(level), inverse, buffers[0])
+        inverse = product(inverse, inverse, half, buffers[1])
     return inverse

@@ -1,7 +1,8 @@
 """A whole layer of experts: a sort, two grouped matmuls and a weighted sum.
 
 The first matmul gathers its tokens as it reads them, and gates its results as it writes them. The
-second writes a token's results side by side, where they are added in the order of its slots.
+second writes a token's results side by side, where they are added in the order of its slots. A lone
+token's slots have different experts, and skip the sort.
 """
 
 import math
@@ -15,11 +16,14 @@ from jax import Array, lax
 
 from pallas_ops.gemm import grouped
 from pallas_ops.gemm.epilogue import Fusion
+from pallas_ops.gemm.scheduler import LoneRows, SortedRows
 from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
 from pallas_ops.runtime import Padding
+
+_UNSORTED = 1  # Tokens.
 
 
 def refuses(
@@ -32,7 +36,7 @@ def refuses(
 
 
 def fused_moe(
-    block: type[grouped.Block],
+    has_wgmma: bool,
     x: Array,
     weights: Array,
     ids: Array,
@@ -46,25 +50,32 @@ def fused_moe(
     limit: float | None,
     quantize_input: bool,
 ) -> Array:
-    k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
-    sizes, _, (sources, targets) = sort(
-        ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), experts
-    )
-
-    gemm = partial(grouped.gemm, block, sizes=sizes)
+    tokens, rows = x.reshape(-1, x.shape[-1]), _rows(ids, experts)
+    gemm = partial(grouped.gemm, has_wgmma)
     fusion = Fusion(gate_up_bias, None, activation != "relu2", activation, limit)
-    hidden = gemm("moe_gate_up", tokens, gate_up, fusion=fusion, sources=sources[0])
-    project_down = partial(gemm, "moe_down", stacks=[down], targets=targets[0])
+    hidden = gemm("moe_gate_up", tokens, gate_up, rows[0], fusion)
+    project_down = partial(gemm, "moe_down", stacks=[down], rows=rows[1])
     if x.dtype != jnp.float16:
         y = project_down(hidden, fusion=Fusion(None if down_bias is None else [down_bias]))
     else:
-        early = _early_part(weights)
-        hidden = (hidden * early.ravel().take(targets[0], mode="clip")[:, None]).astype(x.dtype)
+        early, slots = _early_part(weights), getattr(rows[1], "targets", jnp.arange(ids.size))
+        hidden = (hidden * early.ravel().take(slots, mode="clip")[:, None]).astype(x.dtype)
         y, weights = project_down(hidden, fusion=Fusion()), weights / early
         if down_bias is not None:
             bias = down_bias.take(ids.ravel() - experts[0], axis=0, mode="clip")
             y = (y.astype(jnp.float32) + bias * early.reshape(-1, 1)).astype(x.dtype)
     return _combine(Rows.like(x), y, weights, ids, experts)
+
+
+def _rows(ids: Array, experts: Array) -> Sequence[SortedRows | LoneRows]:
+    """Returns the rows of each matmul. A static first expert is a constant, and takes no launch."""
+    k, first = ids.shape[-1], experts[:1]
+    if ids.size <= _UNSORTED * k:
+        return [LoneRows(ids.ravel(), first, repeats) for repeats in (k, 1)]
+    sizes, _, (sources, targets) = sort(
+        ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), first
+    )
+    return SortedRows(sizes, sources=sources[0]), SortedRows(sizes, targets=targets[0])
 
 
 def _early_part(weights: Array) -> Array:
@@ -83,10 +94,10 @@ def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array)
     k, width = ids.shape[-1], y.shape[1]
     vector = math.gcd(vector_length(y), width)
 
-    def body(block: Block, y: Rows, weights: Rows, ids: Rows, experts: Columns) -> Array:
+    def body(block: Block, y: Rows, weights: Rows, ids: Rows, first: Columns) -> Array:
         def term(slot: int) -> Array:
-            expert = ids.data[block.row, slot] - experts.data[0]
-            is_here = (expert >= 0) & (expert < experts.data.size)
+            expert = ids.data[block.row, slot] - first.data[0]
+            is_here = (expert >= 0) & (expert < len(experts))
             row = lax.select(is_here, block.row * k + slot, 0)
             weight = weights.data[block.row, slot].astype(jnp.float32)
             value = replace(block, row=row).load(y) * weight
@@ -97,5 +108,5 @@ def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array)
     def tile(rows: int) -> Tile:
         return Tile.fit(1, min(width, THREADS * vector), vector=vector, lanes=THREADS)
 
-    job = RowMap(body, [Rows(y), Rows(weights), Rows(ids), Columns(experts)], [result], tile)
+    job = RowMap(body, [Rows(y), Rows(weights), Rows(ids), Columns(experts[:1])], [result], tile)
     return map_rows("moe_combine", Padding(None, (None,)), job)[0]

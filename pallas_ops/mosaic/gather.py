@@ -41,6 +41,7 @@ PASS = 16
 PIECE = 8
 """A thread moves this many 16-bit values at once, so a row must have a multiple of them."""
 
+PREFETCH = ".L2::128B"
 _PASS_BYTES = 2 * PASS * ATOM
 _WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 
@@ -77,7 +78,13 @@ def start_gather(ref: Ref, rows: Sequence[Register], column: Array, target: Ref)
 
 
 def start_head_gather(
-    ref: Ref, rows: Sequence[Register], first: Array, width: int, target: Ref
+    ref: Ref,
+    rows: Sequence[Register],
+    first: Array,
+    width: int,
+    target: Ref,
+    *,
+    is_read_once: bool = False,
 ) -> None:
     """Starts copying the `width` columns from `first` on to `target`, `[chunks, tokens, ATOM]`.
 
@@ -95,18 +102,24 @@ def start_head_gather(
 
     run, itemsize = math.gcd(width, PIECE), ref.dtype.itemsize
     size = run * itemsize
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    copy, hint = (f"{copy}.L2::cache_hint", ", policy") if is_read_once else (copy, "")
+    copy += PREFETCH
 
     def ptx(pass_: int) -> str:
         """`$0` is the row, `$1` the thread's first column in the head, and `$2` the target."""
         lines = ["{ .reg .pred none, skips; setp.lt.s32 none, $0, 0;"]
+        if is_read_once:
+            lines.append(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;")
         for chunk, part in np.ndindex(chunks, PIECE // run):
             column = chunk * ATOM + part * run
             place = 2 * chunk * tokens * ATOM + pass_ * _PASS_BYTES + part * size
             skips = "none" if (chunk + 1) * ATOM <= width else "skips"
             if skips == "skips":
                 lines.append(f"setp.ge.or.s32 skips, $1, {width - column}, none;")
-            lines.append(f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips};")
+            lines.append(
+                f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips}{hint};"
+            )
         return " ".join([*lines, "}"])
 
     tiles = plgpu.RefType(tma.swizzled(ATOM, target.dtype))
@@ -123,6 +136,40 @@ def start_head_gather(
 
     pairs = [[row, jnp.maximum(row, 0)] for row in rows]
     gather(ref, target, pairs, _own_column(first), _own_column(0), _own_offset())
+
+
+def start_word_gather(ref: Ref, place: Sequence[Array], target: Ref) -> None:
+    """Starts copying each thread's 32-bit element of `ref` to its own in `target`, if any."""
+    place, count = list(map(threads.each, place)), math.prod(target.shape)
+    if gpu.is_simulated.value:
+        require_inside(ref, place)
+        target[...] = ref[...][*place][:count].reshape(target.shape)
+        return
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), plgpu.RefType(), LAYOUT, [LAYOUT] * len(place))
+    )
+    def gather(_: Any, source: Any, target: Any, offset: Any, place: Any) -> None:
+        copy = "@p cp.async.ca.shared.global [$1], [$2], 4;"
+        addresses = shared_address(target, value_of(offset)), threads.address(source, place)
+        ptx = f"{{ .reg .pred p; setp.lt.s32 p, $0, {4 * count}; {copy} }}"
+        run_ptx(ptx, "r,r,l", value_of(offset), *addresses)
+
+    gather(ref, target, 4 * thread_index(), place)
+
+
+def prefetch_heads(ref: Ref, rows: Sequence[Register], first: Array, width: int) -> None:
+    """Has L2 fetch what `start_head_gather` will copy, which adds a stage to a short pipeline."""
+    line = 128 // ref.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), [LAYOUT] * len(rows), LAYOUT))
+    def prefetch(_: Any, source: Any, rows: Any, column: Any) -> None:
+        for row in rows:
+            run_ptx("prefetch.global.L2 [$0];", "l", threads.address(source, [row, column]))
+
+    for start in () if gpu.is_simulated.value else range(0, width, 8 * line):
+        column = first + jnp.minimum(start + (thread_index() & 7) * line, width - 1)
+        prefetch(ref, [jnp.maximum(row, 0) for row in rows], column)
 
 
 def widen(target: Ref, stored: DTypeLike) -> None:
@@ -161,7 +208,7 @@ def widen(target: Ref, stored: DTypeLike) -> None:
             for words in load(target, _own_offset())
         ]
         store(target, _own_offset(), pieces)
-    plgpu.commit_smem() if gpu.compute_capability() >= gpu.HOPPER else threads.synchronize()
+    plgpu.commit_smem() if gpu.has_tma() else threads.synchronize()
 
 
 def finish_gathers(pending: int) -> None:
@@ -169,19 +216,11 @@ def finish_gathers(pending: int) -> None:
     if gpu.is_simulated.value:
         return plgpu.commit_smem()
     ptx = f"cp.async.commit_group; cp.async.wait_group {pending};"
-    ptx += " fence.proxy.async.shared::cta;" * (gpu.compute_capability() >= gpu.HOPPER)
+    ptx += " fence.proxy.async.shared::cta;" * (gpu.has_tma())
     plgpu.inline_mgpu()(lambda _: run_ptx(ptx, ""))()
 
 
-def scatter(
-    ref: Ref,
-    rows: Sequence[Register],
-    column: Array,
-    result: Array,
-    stage: Ref,
-    *,
-    has_stmatrix: bool,
-) -> None:
+def scatter(ref: Ref, rows: Sequence[Register], column: Array, result: Array, stage: Ref) -> None:
     """Stores `ref[rows[i], column:] = result[:, i]`, up to the last column, by way of `stage`."""
     result = result.astype(ref.dtype)
     if gpu.is_simulated.value:
@@ -200,7 +239,7 @@ def scatter(
             passes = list(enumerate(range(first, min(first + at_once, len(rows)))))
             mgpu.warpgroup_barrier()
             for slot, i in passes:
-                ptx = _store_matrices(slot * _PASS_BYTES, has_stmatrix)
+                ptx = _store_matrices(slot * _PASS_BYTES)
                 run_ptx(ptx, "r,r,r,r,r", to_write, *(llvm.bitcast(i32, x) for x in matrices[i]))
             mgpu.warpgroup_barrier()
             for slot, i in passes:
@@ -221,9 +260,9 @@ def scatter(
     store(ref, stage, result, rows, own, to_write, _own_offset())
 
 
-def _store_matrices(offset: int, has_stmatrix: bool) -> str:
+def _store_matrices(offset: int) -> str:
     """Stores `$1` to `$4` transposed. Row `i` of the `m`th goes to lane `8m + i`'s `$0`."""
-    if has_stmatrix:
+    if gpu.has_tma():
         return (
             f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {offset}], {{$1, $2, $3, $4}};"
         )

@@ -10,8 +10,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.refs import Barrier
+from pallas_ops.mosaic.registers import LAYOUT, THREADS, value_of
 from pallas_ops.runtime import compat, gpu
+
+BY_WARP = False
+_FIRST_NAMED_BARRIER = 10  # Mosaic GPU has the first ones, one for each warpgroup.
 
 
 class Pipeline(NamedTuple):
@@ -77,4 +82,33 @@ class Pipeline(NamedTuple):
         assert self.empty is not None
         if gpu.is_simulated.value:  # The interpreter cannot tell that the reads are over.
             plgpu.commit_smem()
+        elif BY_WARP:
+            return compat.arrive_by_warp(self.empty, self.stage(step))
         plgpu.barrier_arrive(self.empty.at[self.stage(step)])
+
+
+class Turns(NamedTuple):
+    """Ping-pong scheduling: consumer `index` of `count` starts its products only in its turn.
+
+    One's softmax then runs during the others' products. All must take as many turns.
+    """
+
+    index: Array
+    count: int
+
+    def begin(self) -> None:
+        pl.when(self.index == self.count - 1)(self.pass_on)
+
+    def wait(self) -> None:
+        self._on_barrier("sync", self.index)
+
+    def pass_on(self) -> None:
+        self._on_barrier("arrive", lax.rem(self.index + 1, self.count))
+
+    def _on_barrier(self, action: str, consumer: Array) -> None:
+        @plgpu.inline_mgpu(arg_types=(LAYOUT,))
+        def run(_: Any, barrier: Any) -> None:
+            threads.run_ptx(f"bar.{action} $0, {2 * THREADS};", "r", value_of(barrier))
+
+        if self.count > 1 and not gpu.is_simulated.value:
+            run(threads.each(_FIRST_NAMED_BARRIER + consumer))

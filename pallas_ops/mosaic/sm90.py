@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_ops.mosaic.refs import AccumulatorRef, Ref
-from pallas_ops.runtime import gpu
+from pallas_ops.runtime import compat, gpu
 
 MMA_M = 64
 """The rows of a `wgmma`'s left operand, and of its result."""
@@ -90,6 +94,36 @@ def column_index(like: Array) -> Array:
 def spread(per_row: Array, like: Array) -> Array:
     """Repeats a value for each row along the rows of `like`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, [0]), MATRIX)
+
+
+def scaled_unless_ones(x: Array, per_row: Array) -> Array:
+    """Multiplies each row of a result by its factor. A warp whose factors are all 1 skips that."""
+    if gpu.is_simulated.value:
+        return x * per_row[:, None]
+
+    @plgpu.inline_mgpu(
+        arg_types=(MATRIX, PER_ROW), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX)
+    )
+    def scale(_: Any, x: Any, per_row: Any) -> Any:
+        factors = [vector.extract(factor, [], [0]) for factor in per_row.registers.flat]
+        values = [vector.extract(pair, [], [i]) for pair in x.registers.flat for i in (0, 1)]
+        count, f32 = len(values), ir.F32Type.get()
+        a, b = f"${2 * count}", f"${2 * count + 1}"
+        products = " ".join(f"mul.f32 ${i}, ${i}, {(a, b)[i // 2 % 2]};" for i in range(count))
+        ptx = (
+            f"{{ .reg .pred p; setp.eq.f32 p, {a}, 1.0; setp.eq.and.f32 p, {b}, 1.0, p; "
+            f"vote.sync.all.pred p, p, -1; @p bra.uni done; {products} done: }}"
+        )
+        constraints = ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * 2)
+        types = llvm.StructType.get_literal([f32] * count)
+        results = llvm.inline_asm(types, values + factors, ptx, constraints, has_side_effects=True)
+        scaled = (llvm.extractvalue(f32, results, [i]) for i in range(count))
+        pairs = [
+            vector.from_elements(ir.VectorType.get((2,), f32), pair) for pair in batched(scaled, 2)
+        ]
+        return compat.laid_out_like(x, np.array(pairs, object), None)
+
+    return scale(x, per_row)
 
 
 def load_per_column(ref: Ref) -> Array:

@@ -1,5 +1,7 @@
 """The swizzled layouts of shared memory that TMA writes and the tensor cores read."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,3 +50,42 @@ def with_tma_view(tiled: Ref, shape: tuple[int, ...] | None = None) -> Any:
 def chunk(index: int, traced: Array) -> Any:
     """The columns of one chunk. A slice may pass an array's end only if its start is traced."""
     return pl.ds(traced * 0 + index * ATOM, ATOM)
+
+
+def in_squares(stages: int, chunks: int, dtype: DTypeLike, has_wgmma: bool) -> Any:
+    """The scratch type of stages of `[chunks, ATOM, ATOM]`, by one name or two.
+
+    For `wgmma`, the last has the squares side by side, so that one instruction takes several.
+    """
+    squares = swizzled_smem((stages, chunks, ATOM, ATOM), dtype)
+    if gpu.is_simulated.value or not has_wgmma:
+        return [squares]
+    transforms = swizzled(ATOM, dtype, rows=ATOM)
+    matrices = plgpu.SMEM((stages, ATOM, chunks * ATOM), dtype, transforms=transforms)
+    return compat.ref_union(squares, matrices)
+
+
+def side_by_side(views: Sequence[Ref], stage: Array, most: int) -> Iterator[tuple[slice, Ref]]:
+    """Yields a stage's chunks as matrices of up to `most`, each after its range of columns."""
+    width, each = views[0].shape[1] * ATOM, (most if len(views) > 1 else 1) * ATOM
+    for first in range(0, width, each):
+        columns = slice(first, min(first + each, width))
+        place = (slice(None), columns) if len(views) > 1 else (first // ATOM,)
+        yield columns, views[-1].at[stage, *place]
+
+
+def staging(warpgroups: int, chunks: int, dtype: DTypeLike) -> Any:
+    """The scratch type through which `store_tile` passes so many chunks at a time."""
+    return with_tma_view(swizzled_smem((warpgroups, chunks, ATOM, ATOM), dtype))
+
+
+def store_tile(staged: Sequence[Ref], warpgroup: Array, tile: Array, target: Ref) -> None:
+    """Starts storing a `wgmma`'s result, up to the target's last column."""
+    source, tiled = staged[0], staged[-1]
+    for chunks in itertools.batched(range(tile.shape[1] // ATOM), tiled.shape[1]):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for slot, i in enumerate(chunks):
+            tiled[warpgroup, slot] = tile[:, i * ATOM : (i + 1) * ATOM].astype(target.dtype)
+        plgpu.commit_smem()
+        for slot, i in enumerate(chunks):
+            plgpu.copy_smem_to_gmem(source.at[warpgroup, slot], target.at[:, chunk(i, warpgroup)])

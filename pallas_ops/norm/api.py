@@ -6,7 +6,6 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_ops.norm import kernels
 from pallas_ops.references import norm as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.op import untried
 
 _RMS_NORM = Op(
     references.rms_norm,
@@ -224,7 +223,7 @@ def add_layer_norm(
 
 _GATED_NORM = Op(
     references.gated_rms_norm,
-    (Kernel("pallas", kernels.gated_rms_norm, kernels.unsupported, untried),),
+    (Kernel("pallas", kernels.gated_rms_norm, kernels.unsupported),),
     axes="...d, ...d, d -> ...d",
 )
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_ops.runtime.op import KERNEL_NAMES, UNTRIED, Call, Kernel, Op
+from pallas_ops.runtime.op import KERNEL_NAMES, Call, Kernel, Op
 
 Kind = Literal["pallas", "cuda", "triton", "xla", "interpret"]
 
@@ -57,24 +57,16 @@ def implementation(name: Implementation | None) -> AbstractContextManager[Any]:
 def requested(op: Op, name: str | None) -> str | None:
     """The implementation that a call asks for, by its argument or by the enclosing default."""
     _check_name(op.name, name)
-    return _nearest(op, _default.value) if name is None else name
+    return nearest(op, _default.value) if name is None else name
 
 
-def _nearest(op: Op, name: str | None) -> str | None:
+def nearest(op: Op, name: str | None) -> str | None:
     """The op's kernel of that name, or else its kind, or else the op's reference."""
     if name is None:
         return None
     return next(
         (choice for choice in (name, name.partition(":")[0]) if _kernels(op, choice)), "xla"
     )
-
-
-def for_backward(op: Op, name: str | None) -> str | None:
-    """The implementation of a backward op, given what its forward op was asked for.
-
-    No GPU has run a backward kernel, so only its full name picks one, and "pallas" does not.
-    """
-    return "xla" if name == "pallas" else _nearest(op, name)
 
 
 def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Choice:
@@ -112,8 +104,6 @@ def choose(call: Call, types: Sequence[Any], platform: str, stage: Stage) -> Cho
         ):
             refusals.append(refusal)
             error = UnavailableError
-        elif name is None and call.apply(kernel.is_untried, arrays):
-            refusals.append(UNTRIED)
         elif refusal := _failure_to_load(kernel, stage):
             refusals.append(refusal)
         elif name is None:

@@ -89,6 +89,11 @@ def compute_capability() -> Capability:
     return int(major), int(minor)
 
 
+def has_tma() -> bool:
+    """Whether the card has TMA and `stmatrix`, which came with Hopper."""
+    return compute_capability() >= HOPPER
+
+
 def sm_count() -> int:
     """The number of SMs on the default device, or on an H100 where there is no GPU."""
     return getattr(get_default_device(), "core_count", None) or _H100_SMS

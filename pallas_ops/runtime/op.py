@@ -13,8 +13,6 @@ from pallas_ops.runtime.gpu import FROM_AMPERE, HOPPER_ONLY, Architectures
 Objection = Callable[..., str | None]
 """A function of the reference's arguments, as shapes and dtypes, that gives a reason or None."""
 
-UNTRIED = "its kernel has never run on a GPU, and so runs only if implementation= asks for it"
-
 KERNEL_NAMES: set[str] = set()
 """The full name, such as "pallas:sm90", of every kernel that has been declared."""
 
@@ -43,8 +41,6 @@ class Kernel:
         is its oldest architecture, such as "sm80".
       missing: What the kernel needs that is not installed, or None.
       card_refuses: Why this card cannot run a call that a newer one of `architectures` can.
-      is_untried: Whether a call would take code that has never run on a GPU. The default choice
-        then passes the kernel over, and it runs only on request.
     """
 
     kind: Literal["pallas", "cuda", "triton"]
@@ -57,7 +53,6 @@ class Kernel:
     name: str = ""
     missing: Callable[[], str | None] = _no_objection
     card_refuses: Objection = _no_objection
-    is_untried: Callable[..., bool | None] = _no_objection
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or "sm{}{}".format(*self.architectures.oldest))
@@ -71,17 +66,23 @@ class Kernel:
         return self.architectures.refusal(str(self)) or self.missing()
 
 
-def untried(*arrays: Any, **options: Any) -> str:
-    """`Kernel.loses` for one that no GPU has run, where the reference is no mere fallback."""
-    return UNTRIED
+def tensor_core_kernels(
+    run: Callable[..., Any], refuses: Objection, loses: Objection = _no_objection
+) -> tuple[Kernel, ...]:
+    """The kernels "sm90" and "sm80" of an op whose `run` first takes whether to use `wgmma`."""
+    return (
+        Kernel("pallas", partial(run, True), refuses, loses, architectures=HOPPER_ONLY),
+        Kernel("pallas", partial(run, False), refuses, loses),
+    )
 
 
 def backward_kernels(run: Callable[..., Any], refuses: Objection) -> tuple[Kernel, ...]:
-    """The kernels of a backward op whose `run` first takes whether to use `wgmma`."""
-    return (
-        Kernel("pallas", partial(run, True), refuses, untried, architectures=HOPPER_ONLY),
-        Kernel("pallas", partial(run, False), refuses, untried),
-    )
+    """The same for a backward op. In f32 it runs on XLA, which is no fallback."""
+
+    def loses(x: Any, *others: Any, **options: Any) -> str | None:
+        return "XLA takes gradients in f32" if x.dtype.itemsize > 2 else None
+
+    return tensor_core_kernels(run, refuses, loses)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,10 @@ def grouped_matmul_backward(x, dy, sizes, implementation):
     return dispatch(api._WEIGHT_GRADIENT, x, dy, sizes, implementation=implementation)
 
 
+def grouped_matmul_transposed(dy, weights, sizes, implementation):
+    return dispatch(api._INPUT_GRADIENT, dy, weights, sizes, implementation=implementation)
+
+
 def _given(*values):
     return Random((len(values),), np.int32, lambda rng, size: np.array(values))
 
@@ -35,7 +39,13 @@ def _attention(dim):
 
 _GROUPS = {"x": normal(450, 128), "dy": normal(450, 72), "sizes": _given(37, 0, 400)}
 
-BACKWARD_CASES = {_attention(128): 4, Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1}
+_TRANSPOSED = {"dy": normal(40, 1160), "weights": normal(2, 1160, 72), "sizes": _given(9, 27)}
+
+BACKWARD_CASES = {
+    _attention(128): 4,
+    Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1,
+    Case(grouped_matmul_transposed, "", lambda _: _TRANSPOSED): 1,
+}
 """Each with the number of its pipelines that wrap twice."""
 
 WIDE_HEADS = [_attention(dim) for dim in (64, 192, 256)]

@@ -10,10 +10,11 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16
-from pallas_ops.gemm import config
+from pallas_ops.gemm import config, slabs
 from pallas_ops.mosaic import registers
-from pallas_ops.runtime import gpu
-from tests.support import QUANTIZERS, random, relative_error, values
+from pallas_ops.quant.api.weight import checked_weight
+from pallas_ops.runtime import Check, gpu
+from tests.support import QUANTIZERS, assert_agree, random, relative_error, values
 
 KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
@@ -99,6 +100,24 @@ def test_experts_read_only_their_own_codes_and_scales(kind, sizes, kernel):
     assert not np.float32(got[-3:]).any()
 
 
+@pytest.mark.reference
+@each_kind
+@pytest.mark.parametrize("columns", [1024, 200])
+def test_slabs_give_what_the_whole_weight_does(kind, columns, monkeypatch):
+    monkeypatch.setattr(slabs, "_SLAB", 2**15)
+    x, weight = random(9, 128, dtype=BF16), QUANTIZERS[kind](uneven(columns, 128))
+    bias, residual = random(columns), random(9, columns // 2, dtype=BF16)
+    checked = checked_weight(Check("linear"), "weight", weight)
+    run = jax.jit(partial(slabs.linear, gated=True))
+    assert_agree(
+        run(x, [checked], residual, [bias]),
+        po.linear(x, weight, bias, gated=True, residual=residual),
+    )
+    assert ("f32[9,128]" in str(run.trace(x, [checked], residual, [bias]).jaxpr)) == (
+        columns == 1024
+    )
+
+
 def test_a_gate_and_an_up_in_different_formats(kernel):
     x, bias = random(3, 128, dtype=BF16), random(128)
     pair = QUANTIZERS["int4"](uneven(64, 128)), QUANTIZERS["mxfp4"](uneven(64, 128, seed=1))
@@ -113,13 +132,10 @@ X, W = jax.ShapeDtypeStruct((4, 128), BF16), np.ones((64, 128), np.float32)
     ("kind", "arch", "name"),
     [("mxfp4", "sm_90", "sm90"), ("fp8 blocks", "sm_90", "sm90"), ("int4", "sm_80", "sm80")],
 )
-def test_code_that_no_gpu_has_run_is_taken_only_on_request(kind, arch, name):
+def test_each_card_has_a_kernel_by_default(kind, arch, name):
     weight = QUANTIZERS[kind](W)
     [default] = po.explain(po.linear, X, weight, arch=arch)
-    assert default.is_fallback
-    assert "never run on a GPU" in default.reason
-    [asked] = po.explain(po.linear, X, weight, arch=arch, implementation="pallas")
-    assert asked.kernel == f"pallas:{name}"
+    assert default.kernel == f"pallas:{name}"
 
 
 def test_what_no_kernel_takes_is_refused_by_name():

@@ -68,11 +68,6 @@ def prepared(op, arguments):
     return loss, floats
 
 
-def in_full(implementation):
-    """A backward kernel runs only by its full name."""
-    return "pallas:sm90" if implementation == "pallas" else implementation
-
-
 def in_f32(tree):
     return jax.tree.map(lambda x: x.astype(F32), tree)
 
@@ -99,7 +94,7 @@ def test_half_gradients(name, implementation, by_the_reference):
     loss, floats = prepared(*CALLS[name])
     gradient = jax.jit(jax.grad(loss), static_argnums=1)
     want = by_the_reference(jax.grad(partial(loss, implementation="xla")), in_f32(floats))
-    assert_near(gradient(floats, in_full(implementation)), want, 0.008)
+    assert_near(gradient(floats, implementation), want, 0.008)
 
 
 @pytest.mark.reference
@@ -116,8 +111,8 @@ def test_padding_has_no_gradient_whatever_it_holds(implementation):
     is_padding = ((np.arange(90) < 2) | (np.arange(90) >= 83))[:, None, None]
     dirty = {k: np.where(is_padding, BF16(np.nan), x) for k, x in floats.items()}
     gradient = jax.jit(jax.grad(loss), static_argnums=1)
-    got = gradient(dirty, in_full(implementation))
-    assert_same_bits(got, gradient(floats, in_full(implementation)))
+    got = gradient(dirty, implementation)
+    assert_same_bits(got, gradient(floats, implementation))
     assert not any(np.float32(x)[is_padding.ravel()].any() for x in got.values())
 
 
@@ -188,8 +183,8 @@ def test_attention_saves_only_its_output_and_log_sum_exp():
 def test_explain_shows_the_backward_op(name, op):
     loss, floats = prepared(*CALLS[name])
     for asked, kernel in (
-        (None, None),
-        ("pallas", None),
+        (None, "pallas:sm90"),
+        ("xla", None),
         *((f"pallas:sm{n}",) * 2 for n in (80, 90)),
     ):
         decisions = po.explain(jax.grad(loss), floats, asked, platform="cuda")

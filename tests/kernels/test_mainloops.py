@@ -174,13 +174,23 @@ LONG = [
         padded(1, 70, 330, (1, 1), 128),
         key_value_seq_lengths=given(325),
     ),
+    *(
+        long(
+            po.gated_delta_rule,
+            name,
+            1,
+            "",
+            recurring(460, (1, 1), 64, sequences=2),
+            cu_seqlens=given(0, 457, 460),
+        )
+        for name in ("sm90", "sm80")
+    ),
     long(
-        po.gated_delta_rule,
-        "sm80",
+        gemm.marlin_matmul,
+        "sm90",
         1,
-        "",
-        recurring(270, (1, 1), 64, sequences=2),
-        cu_seqlens=given(0, 267, 270),
+        "persistent",
+        gemm.marlin_product(330, 512, 256, residual=normal(330, 256, std=0.05)),
     ),
     *(
         Long(name, count, case)
@@ -236,6 +246,20 @@ def test_the_mainloop_on_a_gpu(long):
     assert kernel_error(long.case, f"pallas:{long.name}", 1) <= 1
 
 
+@pytest.mark.parametrize(
+    "long",
+    [
+        pytest.param(x, marks=[pytest.mark.slow_to_interpret] * (x.case.op is not po.fused_moe))
+        for x in LONG
+        if x.name == "sm80"
+    ],
+    ids=str,
+)
+@pytest.mark.has_tma
+def test_the_mma_sync_mainloop_behind_tma(long, kernel):
+    assert kernel_error(long.case, f"{kernel}:sm80", 1) <= 1
+
+
 @pytest.mark.interpret
 def test_the_triton_mainloop_in_tritons_interpreter():
     pytest.importorskip("jax_triton")
@@ -247,7 +271,7 @@ def test_the_triton_mainloop_in_tritons_interpreter():
 
 def test_every_pallas_kernel_on_tensor_cores_has_a_long_case():
     names = {case.op.__name__ for case in FIRST_CASES if is_on_tensor_cores(case)}
-    names |= {op.name for op in ops() if op.name.endswith(("backward", "rule"))}
+    names |= {op.name for op in ops() if op.name.endswith(("backward", "transposed", "rule"))}
     declared = {(op.name, k.name) for op in ops() for k in op.kernels if k.kind == "pallas"}
     covered = {(long.case.op.__name__, long.name) for long in LONG}
     assert {kernel for kernel in declared if kernel[0] in names} == covered

@@ -109,6 +109,11 @@ def test_what_only_large_shapes_choose(op, tokens, forced, kernel, monkeypatch):
     assert kernel_error(product(op, k, n), kernel, tokens) <= 1
 
 
+def test_a_tile_twice_as_wide_as_the_result(kernel, monkeypatch):
+    monkeypatch.setattr(config, "choose", lambda problem: Config(8, 1, 2, 1, 128, 1))
+    assert kernel_error(product("marlin_matmul", 128, 64), kernel, 3) <= 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ["marlin_matmul", "nvfp4_matmul"])
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The loader for packed q, k and v, `[tokens, heads, D]`.
 
-A producer warpgroup has one warp for each array, which issues its TMA copies. A second warpgroup
-makes the fix-ups that a stage needs before the consumers may read it.
+A producer warpgroup has one warp for each array, which issues its TMA copies. With rope, a second
+warpgroup rotates each stage of Q and K before the consumers may read it.
 """
 
 import math
@@ -24,6 +24,8 @@ from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
+
+WIDEST = 256
 
 
 class ContiguousLoader(NamedTuple):
@@ -51,17 +53,19 @@ class ContiguousLoader(NamedTuple):
         return cls(
             q=in_chunks(config.q_stages, config.tile_m),
             k=in_chunks(config.kv_stages, config.tile_n),
-            v=Stream.scratch(config, values, config.kv_stages, math.prod(squares), is_fixed=True),
+            v=Stream.scratch(config, values, config.kv_stages, math.prod(squares), is_fixed=False),
         )
 
     @classmethod
     def helpers(cls, rotates: bool) -> list[Helper]:
-        return [Helper(32, cls._produce), Helper(64 if rotates else 32, cls._fix_up)]
+        return [Helper(32, cls._produce), *[Helper(64, cls._rotate)] * rotates]
 
-    def values(self, config: Config, step: Array, consumer: Array) -> list[Ref]:
+    def values(self, config: Config, step: Array, consumer: Array, live: Array) -> list[Ref]:
         # One instruction may name no more registers than a thread starts with.
-        tile, width = self.v.tile(step), config.width
-        return [tile.at[:, i : min(i + 128, width)] for i in range(0, width, 128)]
+        tile, width = fixups.cleared(self.v.tile(step), live), config.width
+        most = ATOM if not config.has_wgmma else WIDEST if self.k.fixed is None else 128
+        parts = [slice(i, min(i + most, width)) for i in range(0, width, most)]
+        return [(tile if gpu.is_simulated.value else tile.at)[:, part] for part in parts]
 
     def _produce(self, scheduler: TileScheduler, sources: Sequence[Ref]) -> None:
         plgpu.warp_map(partial(self._copy, scheduler, sources[:3]))
@@ -103,20 +107,13 @@ class ContiguousLoader(NamedTuple):
         pl.when(warp == 1)(partial(load_kv, copy_chunks, self.k.pipeline, k))
         pl.when(warp == 2)(partial(load_kv, copy_squares, self.v.pipeline, v))
 
-    def _fix_up(self, scheduler: TileScheduler, sources: Sequence[Ref]) -> None:
-        """Rotates Q and K if there is a rope table, and clears V past a sequence's end."""
-        table = sources[3]
-
+    def _rotate(self, scheduler: TileScheduler, sources: Sequence[Ref]) -> None:
         def visit(work: WorkTile) -> None:
-            start, stop = work.tile.keys
+            def rotate(stream: Stream, step: Array, row: Array) -> None:
+                position = row - work.tile.key_start
+                stream.fix_up(step, partial(fixups.rotate, table=sources[3], position=position))
 
-            def each_step(step: Array, key: Array) -> None:
-                self.k.fix_up(step, partial(fixups.rotate, table=table, position=key - start))
-                self.v.fix_up(step, partial(fixups.clear_rows, first=stop - key))
-
-            self.q.fix_up(
-                work.q_step, partial(fixups.rotate, table=table, position=work.tile.row - start)
-            )
-            scheduler.each_step(work, each_step)
+            rotate(self.q, work.q_step, work.tile.row)
+            scheduler.each_step(work, partial(rotate, self.k))
 
         scheduler.each_tile(visit)

@@ -1,13 +1,19 @@
 """Fix-ups: changes to a tile of Q, K or V in shared memory, before it is multiplied."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_ops.mosaic import threads, tma
+from pallas_ops.mosaic.gather import PASS
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.sm90 import MATRIX, MMA_M
+from pallas_ops.mosaic.registers import LAYOUT, thread_index, value_of
+from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.runtime import gpu
 
 ROTARY_MULTIPLE = 32
 
@@ -16,19 +22,34 @@ _FEW_ROWS = plgpu.Layout.TILED(
 )
 
 
-def clear_rows(ref: Ref, first: Array) -> None:
-    """Zeroes the rows from `first` on. They get no weight, but zero times NaN is NaN."""
+def cleared(matrix: Ref, first: Array) -> Ref:
+    """Zeroes V's rows from `first` on. They get no weight, but zero times NaN is NaN.
 
-    @pl.when(first < ref.shape[0])
+    Every consumer writes the same zeros, so none waits for another. The interpreter would call that
+    a race, and so it gets a cleared copy.
+    """
+    tokens, width = matrix.shape
+    if gpu.is_simulated.value:
+        return jnp.where(jnp.arange(tokens)[:, None] < first, matrix[...], 0)
+    squares = plgpu.RefType(tma.swizzled(ATOM, matrix.dtype, rows=ATOM))
+
+    @plgpu.inline_mgpu(arg_types=(squares, LAYOUT, LAYOUT))
+    def clear(_: Any, memref: Any, offset: Any, own_first: Any) -> None:
+        lines = ["{ .reg .pred p;"]
+        for row in range(0, tokens, PASS):
+            lines.append(f"setp.le.s32 p, $1, {row};")
+            for column in range(0, width, ATOM):
+                place = 2 * ATOM * (row // ATOM * width + column + row % ATOM)
+                lines.append(f"@p st.shared.v4.b32 [$0 + {place}], {{0, 0, 0, 0}};")
+        start = threads.shared_address(memref, value_of(offset))
+        threads.run_ptx(" ".join([*lines, "}"]), "r,r", start, value_of(own_first))
+
+    @pl.when(first < tokens)
     def _() -> None:
-        @pl.loop(lax.div(first, MMA_M), ref.shape[0] // MMA_M)
-        def _(i: Array) -> None:
-            row = i * MMA_M + plgpu.broadcasted_iota(jnp.int32, (MMA_M, ATOM), 0, layout=MATRIX)
-            for column in range(0, ref.shape[1], ATOM):
-                square = ref.at[pl.ds(i * MMA_M, MMA_M), pl.ds(column, ATOM)]
-                square[...] = jnp.where(row < first, plgpu.load(square, layout=MATRIX), 0)
-
+        clear(matrix, 16 * thread_index(), first - (thread_index() >> 3))
         plgpu.commit_smem()
+
+    return matrix
 
 
 def padded_table(rope_cache: Array, tokens: int) -> Array:

@@ -25,6 +25,8 @@ from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.tma import ATOM
 
+EVICT = AHEAD = False
+
 
 @dataclass(frozen=True)
 class PagedLayout:
@@ -111,7 +113,7 @@ class PagedLoader(NamedTuple):
     def v(self) -> Stream:
         return self.caches[1]
 
-    def values(self, config: Config, step: Array, consumer: Array) -> list[Ref]:
+    def values(self, config: Config, step: Array, consumer: Array, live: Array) -> list[Ref]:
         chunks = config.width // ATOM
         first = consumer * chunks if config.splits_columns else 0
         return [self.v.tile(step).at[first + i] for i in range(chunks)]
@@ -122,8 +124,11 @@ class PagedLoader(NamedTuple):
         tile_m, tile_n = scheduler.config.tile_m, scheduler.config.tile_n
 
         def load(stream: Stream, step: Array, ref: Ref, rows: Any, head: Any, dim: int) -> None:
+            if AHEAD and stream is not self.q:
+                gather.prefetch_heads(ref, rows, head * dim, dim)
             stream.pipeline.producer_acquire(step)
-            gather.start_head_gather(ref, rows, head * dim, dim, stream.tile(step))
+            target, once = stream.tile(step), EVICT and gqa.rows <= tile_m
+            gather.start_head_gather(ref, rows, head * dim, dim, target, is_read_once=once)
             stream.pipeline.producer_commit_gathers(step)
 
         def visit(work: WorkTile) -> None:

@@ -60,5 +60,8 @@ class Loader(Protocol):
     @property
     def v(self) -> Stream: ...
 
-    def values(self, config: Config, step: Array, consumer: Array) -> list[Ref]:
-        """The step's values as matrices that, side by side, have the consumer's columns."""
+    def values(self, config: Config, step: Array, consumer: Array, live: Array) -> list[Ref]:
+        """The step's values as matrices that, side by side, have the consumer's columns.
+
+        The rows from `live` on are past the sequence's end, and must be zeros.
+        """

@@ -46,13 +46,15 @@ class Strip(NamedTuple):
       stage: The shared memory that holds each of the format's windows.
       first_k, first_column: Where the stage begins in the weight.
       row, number: Where the part begins in the stage, in rows and in strips.
+      looked_up: What the format's `look_up` gave for it.
     """
 
     stage: Sequence[Ref]
-    first_k: Array
+    first_k: Array | int
     first_column: Array
     row: Array | int
     number: Array
+    looked_up: Any = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,10 @@ class Format(ABC):
     def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
         """Returns a window's scratch type by one name or two: to copy to, and to read."""
         return [plgpu.SMEM(shape, dtype)]
+
+    def look_up(self, tiling: Tiling, strip: Strip) -> Any:
+        """Reads from the tables what a strip will need, even one that lies past the end of K."""
+        return None
 
     @abstractmethod
     def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Array | Ref]:

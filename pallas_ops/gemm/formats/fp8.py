@@ -51,11 +51,16 @@ class FP8(Packed):
     def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
         return [(self.arrays[0], base.skewed_window(tiling, row, column, _PER_WORD))]
 
+    def look_up(self, tiling: Tiling, strip: Strip) -> list[list[Register | None]]:
+        """The scales of the thread's columns, for each run of rows that shares them."""
+        run = math.gcd(self.block[1] if self.block else 0, tiling.consumer_k)
+        return [self._block_scales(strip, k) for k in range(0, tiling.consumer_k, run)]
+
     def fragments(self, tiling: Tiling, strip: Strip) -> Iterator[list[Register]]:
         q = registers.thread_index() & 3
         index = lax.div(strip.row, _PER_WORD) + (q >> 1)
-        run = math.gcd(self.block[1] if self.block else 0, tiling.consumer_k)
-        scales = [self._block_scales(strip, k) for k in range(0, tiling.consumer_k, run)]
+        scales = strip.looked_up
+        run = tiling.consumer_k // len(scales)
         for k in range(0, tiling.consumer_k, _FRAGMENT):
             words = [
                 base.load_by_column(strip.stage[0], strip, index, (k + 8 * h) // _PER_WORD)

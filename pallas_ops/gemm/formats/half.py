@@ -51,8 +51,8 @@ class TiledHalf(Half):
 
     @classmethod
     def of(cls, weight: Array, dtype: Any) -> Self:
-        padding = [(0, -size % multiple) for size, multiple in zip(weight.shape, TILE, strict=True)]
-        return cls([jnp.pad(weight, padding)], [], dtype)
+        padding = [(0, -size % n) for size, n in zip(weight.shape[-2:], TILE, strict=True)]
+        return cls([jnp.pad(weight, [(0, 0)] * (weight.ndim - 2) + padding)], [], dtype)
 
     def with_norm(self, norm: Array) -> Self:
         return replace(self, arrays=[*self.arrays, padded(norm, TILE[1])[None]])
@@ -68,3 +68,30 @@ class TiledHalf(Half):
         columns = pl.ds(strip.number * STRIP, STRIP)
         for first in range(0, tiling.consumer_k, STRIP):
             yield strip.stage[0].at[columns, pl.ds(strip.row + first, STRIP)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Transposed(TiledHalf):
+    """The array is `[K, N]`, as a backward pass meets a weight. It is a type of weight too."""
+
+    @classmethod
+    def of(cls, weight: Any, dtype: Any) -> Self:
+        return super().of(weight.arrays[0], dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, rows, columns = self.arrays[0].shape
+        return *stack, columns, rows
+
+    @property
+    def columns(self) -> int:
+        return self.arrays[0].shape[-1]
+
+    def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
+        return [(ref, window[::-1]) for ref, window in super().windows(tiling, row, column)]
+
+    def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Ref]:
+        columns = pl.ds(strip.number * STRIP, STRIP)
+        for first in range(0, tiling.consumer_k, STRIP):
+            yield strip.stage[0].at[pl.ds(strip.row + first, STRIP), columns].transpose((1, 0))

@@ -1,21 +1,18 @@
 """Applying experts to their tokens."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import arguments, grouped
-from pallas_ops.gemm.api import grouped_kernels, grouped_matmul
-from pallas_ops.moe import gate, layer
+from pallas_ops.gemm import arguments
+from pallas_ops.moe import backward, gate, layer
 from pallas_ops.quant.api.weight import WeightLike, checked_weight, shape_of, signature, splits
 from pallas_ops.references import moe as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.op import Backward
+from pallas_ops.runtime.op import tensor_core_kernels
 
 _GATE = Op(
     references.shared_expert_gate,
@@ -61,34 +58,11 @@ def _layer_axes(
     return f"...h, ...k, ...k, {matrices}, E, {biases}, Eh+ -> ...h"
 
 
-def _layer_backward(
-    arrays: Sequence[Any],
-    saved: Any,
-    cotangents: Sequence[Array],
-    *,
-    implementation: str | None,
-    **options: Any,
-) -> tuple[Any, ...]:
-    """Computes the layer again on `grouped_matmul`, and differentiates that."""
-
-    def multiply(rows: Array, stack: Array, sizes: Array) -> Array:
-        return grouped_matmul(rows, stack, sizes, implementation=implementation).astype(jnp.float32)
-
-    _, pull_back = jax.vjp(partial(references.fused_moe, **options, multiply=multiply), *arrays)
-    gradients = pull_back(cotangents[0])
-    return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, gradients)
-
-
-def _has_backward(x: Array, *others: Any, **options: Any) -> bool:
-    """In f16, an expert's result may not fit until it is weighted."""
-    return x.dtype != jnp.float16 and not grouped.is_quantized(*others)
-
-
 _FUSED_MOE = Op(
     references.fused_moe,
-    grouped_kernels(layer.fused_moe, layer.refuses),
+    tensor_core_kernels(layer.fused_moe, layer.refuses),
     _layer_axes,
-    backward=Backward(_layer_backward, _has_backward),
+    backward=backward.FUSED_MOE,
 )
 
 

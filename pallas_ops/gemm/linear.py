@@ -1,0 +1,129 @@
+"""`linear` on a GEMM kernel. A norm that its mainloop cannot apply is a launch of its own."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_ops.gemm import dense, grouped, slabs
+from pallas_ops.gemm.config import FEW_TOKENS
+from pallas_ops.gemm.epilogue import Fusion, in_parts
+from pallas_ops.gemm.formats.half import TILE, TiledHalf
+from pallas_ops.gemm.grouped import is_quantized
+from pallas_ops.gemm.scheduler import SortedRows
+from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
+from pallas_ops.norm import kernels as norms
+from pallas_ops.quant.api.weight import shape_of
+from pallas_ops.references.norm import rms_norm
+from pallas_ops.runtime import Padding
+from pallas_ops.runtime.gpu import HOPPER_ONLY
+
+_FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
+_TOKENS_FOR_SLABS = 512
+
+
+def refuses(x: Array, weights: Sequence[Any], *_: Any, quantize_input: bool, **__: Any) -> Any:
+    return refusal(x, weights, quantize_input)
+
+
+def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
+    return None if is_quantized(weights) else "the mma.sync kernel is for quantised weights"
+
+
+def loses_on_sm90(
+    x: Array, weights: Sequence[Any], norm: Any, residual: Any, *_: Any, gated: bool, **__: Any
+) -> str | None:
+    if is_quantized(weights):
+        return None
+    if x.dtype == jnp.float32 or HOPPER_ONLY.refusal("it"):
+        return "the kernel is for bf16 and f16 on Hopper"
+    columns, rows = weights[0].shape
+    if columns * len(weights) // (1 + gated) % TILE[0] or rows % TILE[1]:
+        return "the kernel would copy a weight of this shape"
+    if FEW_TOKENS < x.size // rows < _MANY_TOKENS and residual is None and not gated:
+        return "XLA is faster on this many tokens"
+    is_small = len(weights) * columns * rows < _FEWEST_ELEMENTS
+    return "XLA is as fast on so small a weight" if is_small else None
+
+
+def linear_sm90(
+    x: Array,
+    weights: Sequence[Any],
+    norm: Array | None,
+    residual: Array | None,
+    bias: Any,
+    *,
+    gated: bool,
+    eps: float,
+    norm_offset: float,
+    activation: str,
+    limit: float | None,
+    quantize_input: bool,
+) -> Array:
+    tokens = x.reshape(-1, x.shape[-1])
+    if norm is not None and (norm_offset or is_quantized(weights)):
+        tokens, norm = _normed(tokens, norm, eps=eps, weight_offset=norm_offset), None
+    # In f16, x times the norm's weight could overflow.
+    if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
+        tokens, norm = rms_norm(tokens, norm, eps=eps), None
+
+    if (
+        gated
+        and len(weights) == 1
+        and not is_quantized(weights)
+        and len(weights[0]) % (2 * TILE[0])
+    ):
+        # The up must begin on a tile, so each matrix is padded by itself.
+        weights, bias = jnp.split(weights[0], 2), bias and jnp.split(bias[0], 2)
+
+    def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
+        kind = format_of(parts[0], TiledHalf)
+        formats: list[Any] = [kind.of(part, x.dtype) for part in parts]
+        formats = formats if norm is None else [own.with_norm(norm) for own in formats]
+        weights, ordered = Weights(formats, 1 + fusion.gated), kind.reordered(tokens, parts[0])
+        y = dense.gemm(ordered, weights, fusion, None if norm is None else eps)
+        return y[:, : shape_of(parts[0])[0] * len(parts) // weights.matrices]
+
+    fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
+    run = multiply if fit_one_launch(weights, gated) else partial(in_parts, multiply)
+    return run(weights, fusion).reshape(*x.shape[:-1], -1)
+
+
+def linear_sm80(
+    x: Array,
+    weights: Sequence[Any],
+    norm: Array | None,
+    residual: Array | None,
+    bias: Any,
+    *,
+    eps: float,
+    norm_offset: float,
+    quantize_input: bool,
+    **epilogue: Any,
+) -> Array:
+    """The product is a grouped one, with one group, unless it has tokens enough for slabs."""
+    tokens = x.reshape(-1, x.shape[-1])
+    if norm is not None:
+        tokens = _normed(tokens, norm, eps=eps, weight_offset=norm_offset)
+    if len(tokens) >= _TOKENS_FOR_SLABS and all(map(is_quantized, weights)):
+        y = slabs.linear(tokens, weights, _as_matrix(residual), bias, **epilogue)
+        return y.reshape(*x.shape[:-1], -1)
+    stacks, bias = jax.tree.map(lambda x: x[None], (weights, bias))
+    fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
+    name = format_of(weights[0]).kernel_name
+    return grouped.gemm(False, name, tokens, stacks, SortedRows(sizes), fusion).reshape(
+        *x.shape[:-1], -1
+    )
+
+
+def _as_matrix(x: Array | None) -> Array | None:
+    return None if x is None else x.reshape(-1, x.shape[-1])
+
+
+def _normed(x: Array, weight: Array, **options: float) -> Array:
+    if norms.unsupported(x) or norms.too_few_rows(x):
+        return rms_norm(x, weight, **options)
+    return norms.rms_norm(x, weight, **options, padding=Padding(None, (None,)))[0]

@@ -1,0 +1,93 @@
+"""What a consumer warpgroup multiplies for one tile, whichever kernel and mainloop it is in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+
+from pallas_ops.gemm.config import STRIP
+from pallas_ops.gemm.formats.base import Strip, Tiling
+from pallas_ops.gemm.weights import Weights
+from pallas_ops.mosaic.pipeline import Pipeline
+from pallas_ops.mosaic.refs import Ref
+
+
+class Place(NamedTuple):
+    """Strip `number` of a stage's `slot`, which holds `matrix` from `first_column` on."""
+
+    matrix: int
+    slot: int
+    first_column: Array
+    number: Array
+
+    @property
+    def column(self) -> Array:
+        return self.first_column + self.number * STRIP
+
+
+class Stage(NamedTuple):
+    """The operands of the pipeline's `step`, in chunks of 64 along K.
+
+    Attributes:
+      lefts: The transposed weights of each place. A packed chunk is unpacked as it is asked for.
+      tokens: The same chunks of `x`, as `[height, 64]`.
+    """
+
+    step: Array
+    lefts: Sequence[Iterator[Array | Ref]]
+    tokens: Sequence[Ref]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The pipeline's buffers are the views of `x`, and those of each of the weight's windows.
+
+    Attributes:
+      height: The tokens in the tile.
+      first_step, steps: The part of the pipeline that has the tile, from `first_k` on along K.
+      row: Where the consumer's own part of a stage begins along K.
+    """
+
+    weights: Weights
+    tiling: Tiling
+    pipeline: Pipeline
+    places: Sequence[Place]
+    height: int
+    first_step: Array | int
+    steps: Array | int
+    first_k: Array | int = 0
+    row: Array | int = 0
+
+    def each_stage[T](self, multiply: Callable[[Stage, T], T], start: T) -> T:
+        """Folds `multiply` over the stages as they fill. It has to release them.
+
+        What the format reads from global memory is read a step ahead, which hides the latency.
+        """
+
+        def step(i: Array, carry: Any) -> Any:
+            (value, looked_up), later = carry, self._look_up(i + 1)
+            stage = self.pipeline.consumer_wait(self.first_step + i)
+            x, windows = self.pipeline.smem
+            lefts = [
+                self.weights.operands(
+                    self.tiling,
+                    place.matrix,
+                    self._strip(place, i, [views[-1].at[stage, place.slot] for views in windows]),
+                    own,
+                )
+                for place, own in zip(self.places, looked_up, strict=True)
+            ]
+            chunks = range(self.tiling.consumer_k // STRIP)
+            tokens = [x[-1].at[stage, lax.div(self.row, STRIP) + j, : self.height] for j in chunks]
+            return multiply(Stage(self.first_step + i, lefts, tokens), value), later
+
+        return lax.fori_loop(0, self.steps, step, (start, self._look_up(0)))[0]
+
+    def _look_up(self, i: Array | int) -> list[Any]:
+        strips = ((place.matrix, self._strip(place, i, ())) for place in self.places)
+        return [self.weights.look_up(self.tiling, *strip) for strip in strips]
+
+    def _strip(self, place: Place, i: Array | int, stage: Sequence[Ref]) -> Strip:
+        first_k = self.first_k + i * self.tiling.tile_k
+        return Strip(stage, first_k, place.first_column, self.row, place.number)

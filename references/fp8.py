@@ -35,17 +35,20 @@ def product(x: Array, codes: Array, scales: Array, *, block: Block) -> Array:
     return y * jnp.broadcast_to(scales.ravel(), y.shape)
 
 
+def quantize_input(x: Array, input_scale: Array | None, *, block: Block) -> tuple[Array, Array]:
+    """The codes of a matrix of tokens, and a scale for each block of a token or one for all."""
+    if input_scale is None:
+        return quantize(x, block=block and (1, block[1]))
+    return _codes(x, input_scale.reshape(1, 1)), input_scale.reshape(1, 1)
+
+
 def rounded_input(x: Array, input_scale: Array | None, *, block: Block) -> Array:
     """The f32 values that W8A8 multiplies in place of `x`. Derivatives pass straight through."""
-    wide, by_token = x.astype(jnp.float32), block and (1, block[1])
-    tokens = lax.stop_gradient(wide).reshape(-1, x.shape[-1])
-    if input_scale is None:
-        codes, scales = quantize(tokens, block=by_token)
-    else:
-        scales, by_token = lax.stop_gradient(input_scale).reshape(1, 1), None
-        codes = _codes(tokens, scales)
-    rounded = dequantize(codes, scales, block=by_token, dtype=jnp.float32).reshape(x.shape)
-    return rounded + (wide - lax.stop_gradient(wide))
+    wide, by_token = x.astype(jnp.float32), block and input_scale is None and (1, block[1])
+    tokens, input_scale = lax.stop_gradient((wide.reshape(-1, x.shape[-1]), input_scale))
+    codes, scales = quantize_input(tokens, input_scale, block=block)
+    rounded = dequantize(codes, scales, block=by_token or None, dtype=jnp.float32)
+    return rounded.reshape(x.shape) + (wide - lax.stop_gradient(wide))
 
 
 def _codes(x: Array, scales: Array) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_ops as po
-from benchmarks.ops import Form, OpWorkload, Peer, is_within, on_sm80
+from benchmarks.ops import Form, OpWorkload, Peer, on_sm80
 from pallas_ops.check.case import F16, Case, Inputs
 from pallas_ops.gemm import cases
 
@@ -58,18 +58,15 @@ def _linear(name: str, stored: Callable[..., Any], tokens: int, k: int, n: int) 
     return OpWorkload(case, tokens, forms=forms, reference=None)
 
 
-def _fp8(tokens: int, k: int, n: int) -> OpWorkload:
-    """DeepGEMM rounds the tokens to FP8, which puts it some 3% from the reference."""
-
-    def is_right(name: str, *results: Any) -> bool:
-        return is_within(0.04 if name == DEEP_GEMM else 0.01)(name, *results)
-
-    workload, peer = (
-        _linear("FP8 blocks", cases.fp8, tokens, k, n),
-        Peer("deep_gemm", "deep_gemm", "fp8_matmul"),
+def _fp8(tokens: int, k: int, n: int, quantize_input: bool) -> OpWorkload:
+    """The tokens are exact in FP8, so that all compute the same. Ours quantises them, if at all."""
+    workload = _linear("W8A8" if quantize_input else "FP8 blocks", cases.fp8, tokens, k, n)
+    own = {"x": cases.exact_in_fp8(tokens, k), "quantize_input": quantize_input}
+    case = replace(workload.case, arguments=lambda rows: workload.case.arguments(rows) | own)
+    peers = [Peer("deep_gemm", "deep_gemm", "fp8_matmul")]
+    return replace(
+        workload, case=case, targets={DEEP_GEMM: 1 if tokens <= 128 else 0.9}, peers=peers
     )
-    targets = {DEEP_GEMM: 1 if tokens <= 128 else 0.9}
-    return replace(workload, targets=targets, peers=[peer], is_right=is_right)
 
 
 def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
@@ -97,8 +94,9 @@ WORKLOADS = (
     _nvfp4(16, _LARGE, {BF16: 2.2}),
     _nvfp4(4096, _LARGE, {}),
     _nvfp4(1, _SQUARE, {}),
-    *(_fp8(tokens, 7168, 4096) for tokens in (1, 16, 128, 4096)),
-    *(_fp8(tokens, *_LARGE) for tokens in (16, 128)),
+    *(_fp8(tokens, *shape, False) for shape in [(7168, 4096), _LARGE] for tokens in (1, 16)),
+    _linear("FP8 blocks", cases.fp8, 4096, 7168, 4096),
+    *(_fp8(tokens, *shape, True) for shape in [(7168, 4096), _LARGE] for tokens in (16, 128, 4096)),
     *(_linear("MXFP4", cases.mxfp4, tokens, *_LARGE) for tokens in (1, 16)),
     *(on_sm80(_marlin(tokens, _LARGE, "", {}), {BF16: 2.5}) for tokens in (1, 16)),
 )

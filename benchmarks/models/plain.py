@@ -1,7 +1,7 @@
 """The same models in plain JAX, written for speed: joined matrices, and caches with no pages."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ from benchmarks.moe import xla
 from examples import decoder, modernbert
 from examples.blocks.common import Config
 from examples.blocks.mlp import Dense
+
+_LOGIT_ROWS = 512
 
 Caches = list[tuple[Array, Array]]
 """Each layer's keys and values, `[sequences, positions, kv_heads, head_dim]`."""
@@ -51,25 +53,59 @@ def extend(
     return _forward(form, model, tokens, start, caches, attend)
 
 
+def surprise(form: Form, model: decoder.Model, tokens: Array, targets: Array) -> Array:
+    """The mean cross-entropy on `[sequences, N]` tokens. A backward pass computes layers again."""
+    angles, x = model.rope[: tokens.shape[1]], model.embedding[tokens]
+
+    @jax.checkpoint
+    def run(x: Array, layer: Any) -> Array:
+        return _layer(form, model.config, layer, x, angles, partial(form.attend, is_causal=True))
+
+    @jax.checkpoint
+    def of_row(row: tuple[Array, Array]) -> Array:
+        return -jax.nn.log_softmax(decoder.logits(model, row[0]))[row[1]]
+
+    hidden = _rms_norm(reduce(run, model.layers, x), model.final_norm, model.config.eps)
+    rows = hidden.reshape(tokens.size, -1), targets.ravel()
+    return lax.map(of_row, rows, batch_size=_LOGIT_ROWS).mean()
+
+
 def _forward(
     form: Form, model: Any, tokens: Array, start: Any, caches: Caches, attend: Callable[..., Array]
 ) -> tuple[Array, Caches]:
-    config, x, written = model.config, model.embedding[tokens], []
-    norm = partial(_rms_norm, eps=config.eps)
+    x, written = model.embedding[tokens], []
     write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
     angles = lax.dynamic_slice_in_dim(model.rope, start, tokens.shape[1])
-    for layer, (keys, values) in zip(model.layers, caches, strict=True):
-        joined = norm(x, layer.attention_norm) @ layer.qkv[0].T
-        heads = joined.reshape(*tokens.shape, -1, config.head_dim)
-        q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
-        if layer.mixer.q_norm is not None:
-            q, k = norm(q, layer.mixer.q_norm), norm(k, layer.mixer.k_norm)
-        q, k = _rotate(q, angles), _rotate(k, angles)
-        written.append((write(keys, k), write(values, v)))
-        x += attend(q, k, v, *written[-1]).reshape(*tokens.shape, -1) @ layer.attention_out.T
-        rows = norm(x, layer.mlp_norm).reshape(tokens.size, -1)
-        x += _feed_forward(form, config, layer.mlp, rows).reshape(x.shape)
-    return norm(x, model.final_norm), written
+
+    def with_cache(cache: tuple[Array, Array], q: Array, k: Array, v: Array) -> Array:
+        written.append((write(cache[0], k), write(cache[1], v)))
+        return attend(q, k, v, *written[-1])
+
+    for layer, cache in zip(model.layers, caches, strict=True):
+        x = _layer(form, model.config, layer, x, angles, partial(with_cache, cache))
+    return _rms_norm(x, model.final_norm, model.config.eps), written
+
+
+def _layer(
+    form: Form, config: Config, layer: Any, x: Array, angles: Array, attend: Callable[..., Array]
+) -> Array:
+    norm, tokens = partial(_rms_norm, eps=config.eps), x.shape[:2]
+    joined = _project(norm(x, layer.attention_norm), layer.qkv[0])
+    heads = joined.reshape(*tokens, -1, config.head_dim)
+    q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
+    if layer.mixer.q_norm is not None:
+        q, k = norm(q, layer.mixer.q_norm), norm(k, layer.mixer.k_norm)
+    mixed = attend(_rotate(q, angles), _rotate(k, angles), v).reshape(*tokens, -1)
+    x += _project(mixed, layer.attention_out)
+    rows = norm(x, layer.mlp_norm).reshape(-1, x.shape[2])
+    return x + _feed_forward(form, config, layer.mlp, rows).reshape(x.shape)
+
+
+def _project(x: Array, weight: Any) -> Array:
+    if not isinstance(weight, decoder.Adapted):
+        return x @ weight.T
+    frozen, down, up = (w.astype(x.dtype) for w in jax.tree.leaves(weight))
+    return x @ frozen.T + x @ down.T @ up.T
 
 
 def _feed_forward(form: Form, config: Config, mlp: Any, x: Array) -> Array:

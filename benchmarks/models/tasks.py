@@ -14,7 +14,7 @@ from benchmarks.models import plain, weights
 from benchmarks.models.plain import Caches, Form
 from benchmarks.models.weights import Draw, Shape
 from benchmarks.runner import OURS
-from examples import decoder, modernbert
+from examples import decoder, finetune, lora, modernbert
 from examples.blocks.common import PAGE_SIZE, pages_for
 
 
@@ -123,6 +123,38 @@ class Prefill:
 
         return {OURS: Program(prefill, model, packed, _paged(caches))} | {
             name: Program(partial(plain.prefill, form), model, tokens, caches, 0)
+            for name, form in forms.items()
+        }
+
+
+@dataclass(frozen=True)
+class Finetune:
+    """The gradient of a LoRA adapter over int4. The texts are equal, so plain JAX pads nothing."""
+
+    texts: int
+    length: int
+    steps = 1
+
+    def programs(self, shape: Shape, forms: Forms) -> Programs:
+        own, floats = weights.in_int4(weights.decoder(shape))
+        tokens = _tokens(shape, self.texts, self.length + 1)
+        adapter = jax.tree.map(lambda x: x + 0.01, lora.initial(jax.random.key(0), floats, 8))
+        batch = tokens[:, :-1], tokens[:, 1:]
+        packed = (
+            *(x.ravel() for x in batch),
+            np.arange(self.texts + 1, dtype=np.int32) * self.length,
+        )
+
+        def gradient(loss: Callable[..., Array], model: Any, inputs: Any, _: None) -> Any:
+            """Returns the gradients of the `down` matrices, as rows."""
+            d = jax.grad(loss)(inputs[0], model, *inputs[1])
+            return jnp.stack([x.ravel() for name, x in d.items() if name.endswith("down")]), None
+
+        def plain_loss(form: Form, adapter: Any, model: Any, *batch: Array) -> Array:
+            return plain.surprise(form, lora.apply(model, adapter), *batch)
+
+        return {OURS: Program(partial(gradient, finetune.loss), own, (adapter, packed))} | {
+            name: Program(partial(gradient, partial(plain_loss, form)), floats, (adapter, batch))
             for name, form in forms.items()
         }
 

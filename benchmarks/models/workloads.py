@@ -15,7 +15,7 @@ import numpy as np
 import pallas_ops as po
 from benchmarks import timing
 from benchmarks.models.plain import Form
-from benchmarks.models.tasks import Decode, Encode, Prefill, Program, Programs, abstract
+from benchmarks.models.tasks import Decode, Encode, Finetune, Prefill, Program, Programs, abstract
 from benchmarks.models.weights import LLAMA_3_8B, MODERNBERT_BASE, QWEN3_30B_A3B, Shape
 from benchmarks.moe import xla
 from benchmarks.runner import BASELINE, OURS, Calls
@@ -31,7 +31,7 @@ class ModelWorkload:
     subject: str
     label: str
     shape: Shape
-    task: Decode | Prefill | Encode
+    task: Decode | Prefill | Encode | Finetune
     speedup: float | None = None
     clock = timing.QUEUED
     bytes_moved = None
@@ -51,6 +51,8 @@ class ModelWorkload:
         forms = {"cuDNN": Form("cudnn"), "XLA": Form("xla")}
         if isinstance(self.task, Encode):
             forms["packed"] = Form("cudnn", packs=True)
+        elif isinstance(self.task, Finetune):
+            del forms["XLA"]
         elif self.shape.experts:
             tokens = self.task.batch if isinstance(self.task, Decode) else self.task.tokens
             forms = {name: Form("cudnn", layer) for name, layer in xla.layers(tokens).items()}
@@ -60,7 +62,7 @@ class ModelWorkload:
         whole, shallow = (abstract(partial(self._build, x)) for x in (self.shape, self._shallow))
         programs = whole | {_SHALLOW + name: program for name, program in shallow.items()}
         lowerings = {name: partial(_lower, program) for name, program in programs.items()}
-        if baseline:
+        if baseline and not isinstance(self.task, Finetune):
             lowerings[BASELINE] = partial(_lower, _on(baseline, whole[OURS]))
         return dict(lowerings)
 
@@ -75,9 +77,11 @@ class ModelWorkload:
         def states(name: str) -> np.ndarray:
             return programs[name].states(compiled[_SHALLOW + name])
 
+        tolerance = 2 * _TOLERANCE if isinstance(self.task, Finetune) else _TOLERANCE
+
         def check(name: str) -> None:
             if name not in (OURS, BASELINE):
-                check_agreement(name, states(OURS), states(name))
+                check_agreement(name, states(OURS), states(name), tolerance)
 
         return check
 
@@ -89,10 +93,12 @@ class ModelWorkload:
         return self.task.programs(shape, self.forms())
 
 
-def check_agreement(name: str, ours: np.ndarray, theirs: np.ndarray) -> None:
+def check_agreement(
+    name: str, ours: np.ndarray, theirs: np.ndarray, tolerance: float = _TOLERANCE
+) -> None:
     """Compares by the median token, since rounding sends a few to other experts."""
     errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
-    if not (error := np.median(errors)) < _TOLERANCE:
+    if not (error := np.median(errors)) < tolerance:
         raise RuntimeError(f"{OURS} and {name} differ by {error:.1%}")
 
 
@@ -126,8 +132,9 @@ _MIXED = np.random.default_rng(0).permutation(np.linspace(32, 1024, 32).round().
 WORKLOADS = (
     ModelWorkload("llama", "decode, batch 1", LLAMA_3_8B, Decode(1, 1024), 1.1),
     ModelWorkload("llama", "decode, batch 16", LLAMA_3_8B, Decode(16, 1024), 1.1),
-    ModelWorkload("llama", "decode, batch 1, int4", LLAMA_3_8B, Decode(1, 1024, int4=True), 2.2),
+    ModelWorkload("llama", "decode, batch 1, int4", LLAMA_3_8B, Decode(1, 1024, int4=True), 2.8),
     ModelWorkload("llama", "decode, batch 16, int4", LLAMA_3_8B, Decode(16, 1024, int4=True)),
+    ModelWorkload("llama", "LoRA step, 8192, int4", LLAMA_3_8B, Finetune(8, 1024), 0.95),
     ModelWorkload("qwen3", "decode, batch 16", QWEN3_30B_A3B, Decode(16, 1024), 1.3),
     ModelWorkload("qwen3", "prefill 4096", QWEN3_30B_A3B, Prefill(4096), 5),
     ModelWorkload("modernbert", "32 to 1024", MODERNBERT_BASE, Encode(tuple(_MIXED.tolist())), 2),

@@ -10,7 +10,7 @@ import numpy as np
 
 import pallas_ops as po
 from benchmarks.moe import xla
-from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, on_sm80
+from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, is_within, on_sm80
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
 from pallas_ops.gemm.cases import fp8, grouped, int4, mxfp4
 from pallas_ops.moe import cases
@@ -96,8 +96,8 @@ def _layer(tokens: int, targets: Any) -> OpWorkload:
     return OpWorkload(case, tokens, targets, forms, peers, moved, reference=None)
 
 
-def _quantised(name: str, stored: Callable[..., Any], tokens: int) -> OpWorkload:
-    stacks = {
+def _quantised(name: str, stored: Callable[..., Any], tokens: int, **options: Any) -> OpWorkload:
+    stacks = options | {
         "gate_up": stored(_EXPERTS, 2 * _INNER, _WIDTH),
         "down": stored(_EXPERTS, _WIDTH, _INNER),
     }
@@ -119,5 +119,6 @@ WORKLOADS = (
     _layer(512, {}),
     _layer(4096, {SGLANG: 1.4}),
     *(_quantised(*kind, tokens) for kind in _FORMATS.items() for tokens in (1, 16, 4096)),
+    replace(_quantised("W8A8", fp8, 4096, quantize_input=True), is_right=is_within(0.02)),
     on_sm80(replace(_layer(16, {}), forms={}, peers=()), {COPY: 0.8}),
 )

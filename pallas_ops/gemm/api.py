@@ -16,7 +16,7 @@ from pallas_ops.references import moe as moe_references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
 from pallas_ops.runtime.choice import nearest
 from pallas_ops.runtime.gpu import HOPPER_ONLY
-from pallas_ops.runtime.op import Backward, backward_kernels, tensor_core_kernels
+from pallas_ops.runtime.op import Backward, backward_kernels
 
 
 def _linear_axes(
@@ -44,7 +44,7 @@ _LINEAR = Op(
         Kernel(
             "pallas",
             linear_kernels.linear_sm80,
-            linear_kernels.refuses,
+            linear_kernels.refuses_on_sm80,
             linear_kernels.loses_on_sm80,
         ),
     ),
@@ -217,7 +217,7 @@ def _grouped_backward(
 
 _GROUPED_MATMUL = Op(
     moe_references.grouped_matmul,
-    tensor_core_kernels(grouped.grouped_matmul, grouped.refuses),
+    grouped.kernels(grouped.grouped_matmul, grouped.refuses),
     _grouped_axes,
     backward=Backward(_grouped_backward, lambda *arrays, **_: not grouped.is_quantized(*arrays)),
 )

@@ -92,6 +92,17 @@ def fp8(*shape: int, block: Any = (128, 128)) -> FP8Weight:
     return FP8Weight(codes, scales, block=block)
 
 
+def exact_in_fp8(tokens: int, k: int) -> Random:
+    """Tokens that W8A8 does not round, though each block of 128 has a scale of its own."""
+
+    def sample(rng: np.random.Generator, size: int) -> np.ndarray:
+        blocks = rng.normal(0, 50, (-(-size // 128), 128)).astype(E4M3).astype(np.float32)
+        blocks[:, 0] = 448
+        return (blocks * 2.0 ** rng.integers(-9, -5, (len(blocks), 1))).ravel()
+
+    return Random((tokens, k), BF16, sample)
+
+
 def int4(*shape: int) -> MarlinWeight:
     """Whole tiles, in groups of 128."""
     *stack, n, k = shape

@@ -23,7 +23,7 @@ FEW_TOKENS = 32
 """Up to this many tokens, a product with a bf16 or f16 weight is bound by memory alone."""
 
 _SMEM_BYTES = 224 * 1024
-_MAX_TILE_M = 160  # With two strips, a thread then has 72 registers beside its accumulators.
+_MAX_TILE_M = 144  # With two strips any taller, too few registers are left to unpack weights.
 
 
 class Storage(NamedTuple):
@@ -33,11 +33,13 @@ class Storage(NamedTuple):
       bits: The most shared memory that an element takes, with its share of scales and padding.
       least_k: The format dequantises a multiple of this many rows at a time.
       most_k: A copy cannot fill a stage that has more rows.
+      most_sums: A consumer has registers for this many tokens, summed over its strips.
     """
 
     bits: float
     least_k: int = STRIP
     most_k: int = 2048
+    most_sums: int = 2 * _MAX_TILE_M
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Problem:
     """The product `[m, k] @ [k, n]`, with `bits` of memory for each element of the weight.
 
     Attributes:
-      least_k, most_k: The bounds on a stage, as in `Storage`.
+      least_k, most_k, most_sums: The bounds on a tile, as in `Storage`.
       matrices: This is 2 for a gate and its up, each with `n` columns.
       eps: If this is given, the tokens pass through an RMSNorm with it.
     """
@@ -56,6 +58,7 @@ class Problem:
     bits: float
     least_k: int = STRIP
     most_k: int = 2048
+    most_sums: int = 2 * _MAX_TILE_M
     matrices: int = 1
     eps: float | None = None
 
@@ -149,6 +152,8 @@ def candidates(problem: Problem) -> Iterator[Config]:
         consumers = 4 if tile_m <= 32 and strips > 1 else 2
         along_n = min(strips // matrices, 2)
         own, along_k = strips // matrices // along_n, consumers // along_n
+        if tile_m * own * matrices > problem.most_sums:
+            continue
         for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_k):
             config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
             steps = config.steps(problem)
@@ -186,7 +191,7 @@ def _cycles(problem: Problem, config: Config) -> float:
 STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""
 
-_SMALL_BUFFERS = 4096  # Bytes, since each takes a whole KiB.
+_SMALL_BUFFERS = 7168  # Bytes, since each takes a whole KiB, and FP8 tokens have scales.
 
 
 class GroupedProblem(NamedTuple):
@@ -262,6 +267,7 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     if is_small:
         return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem, smem)
     heights, chunks = ((64, 96, 128, 144), 1) if is_half else ((64, 128), 2)
+    heights = tuple(sorted({min(height, problem.storage.most_sums // 2) for height in heights}))
     return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem, smem)
 
 

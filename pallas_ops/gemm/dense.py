@@ -19,11 +19,10 @@ from pallas_ops.gemm import config as configs
 from pallas_ops.gemm import norm, sm90
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
 from pallas_ops.gemm.epilogue import Epilogue, Fusion
-from pallas_ops.gemm.formats.base import padded
-from pallas_ops.gemm.operands import Operands, Place, Stage
+from pallas_ops.gemm.formats.base import Tokens, padded
+from pallas_ops.gemm.operands import Operands, Place, Stage, token_stages
 from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
 from pallas_ops.gemm.weights import Weights
-from pallas_ops.mosaic import tma
 from pallas_ops.mosaic.launch import launch, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
@@ -33,12 +32,12 @@ from pallas_ops.runtime import compat, gpu
 _ALIGNMENT = 8  # TMA takes rows in multiples of 16 bytes.
 
 
-def gemm(x: Array, weights: Weights, fusion: Fusion, eps: float | None) -> Array:
+def gemm(x: Tokens, weights: Weights, fusion: Fusion, eps: float | None) -> Array:
     """Returns `fusion(x @ weights)`, with some columns to spare. `x` counts as zero past its end.
 
     With `eps`, the weights hold that of an RMSNorm too, through which `x` passes first.
     """
-    problem = Problem(len(x), x.shape[1], weights.columns, *weights.storage, weights.matrices, eps)
+    problem = Problem(*x.values.shape, weights.columns, *weights.storage, weights.matrices, eps)
     x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
     config = configs.choose(problem)
 
@@ -67,8 +66,10 @@ def gemm(x: Array, weights: Weights, fusion: Fusion, eps: float | None) -> Array
         kernel,
         blocks=scheduler.blocks,
         inputs=(x, weights, replace(fusion, residual=residual)),
-        result_types=jax.ShapeDtypeStruct((len(x), problem.n + -problem.n % _ALIGNMENT), x.dtype),
-        shared=[_Shared.scratch(config, weights, residual is not None)],
+        result_types=jax.ShapeDtypeStruct(
+            (problem.m, problem.n + -problem.n % _ALIGNMENT), weights.format.dtype
+        ),
+        shared=[_Shared.scratch(config, x, weights, residual is not None)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
         cluster=config.split_k,
@@ -84,11 +85,13 @@ class _Shared(NamedTuple):
     operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: Config, weights: Weights, adds: bool) -> Self:
+    def scratch(cls, config: Config, x: Tokens, weights: Weights, adds: bool) -> Self:
         chunks, stages, dtype = config.tile_k // STRIP, config.stages, weights.format.dtype
-        x = tma.swizzled_smem((stages, chunks, config.tile_m, STRIP), dtype)
         parts = weights.scratch(config, stages, config.matrices)
-        smem, copies = (tma.with_tma_view(x), parts), chunks + config.matrices * len(parts)
+        smem, copies = (
+            (token_stages(x, stages, chunks, config.tile_m, by_tma=True), parts),
+            chunks + (x.scales is not None) + config.matrices * len(parts),
+        )
         return cls(
             Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers),
             Epilogue.scratch(config, dtype, adds),
@@ -107,19 +110,19 @@ class _Block:
     shared: _Shared
 
     def share_registers(self, *, is_consumer: bool) -> None:
-        if self.config.tile_m * self.config.strips * self.config.matrices > 128:
+        if self.config.tile_m > 64:
             plgpu.set_max_registers(
                 232 if is_consumer else 40, action="increase" if is_consumer else "decrease"
             )
 
-    def produce(self, x_ref: Ref, tile: DenseTile) -> None:
+    def produce(self, x: Tokens, tile: DenseTile) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.
 
         Filling is slow, so a lone tile's spare tokens keep what was there. No result has them.
         A weight that is read once would push everything else out of L2, so it is evicted first.
         """
         config, pipeline = self.config, self.shared.pipeline
-        x_stages, weight_stages = pipeline.smem[0][0], pipeline.smem[1]
+        (x_views, x_scales), weight_stages = pipeline.smem
         tokens = min(config.tile_m, self.problem.m)
         is_read_once = self.problem.m <= min(config.tile_m, FEW_TOKENS)
 
@@ -137,8 +140,14 @@ class _Block:
                     if is_read_once and i == 0 and not gpu.is_simulated.value:
                         compat.evict_last_copy_first()
             for i in range(config.tile_k // STRIP):
-                chunk = x_ref.at[pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)]
-                plgpu.copy_gmem_to_smem(chunk, x_stages.at[stage, i, :tokens], full)
+                chunk = x.values.at[
+                    pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)
+                ]
+                plgpu.copy_gmem_to_smem(chunk, x_views[0].at[stage, i, :tokens], full)
+            if x.scales is not None:
+                firsts = lax.div(start, STRIP), tile.first_token
+                scales = x.scales.at[*map(pl.ds, firsts, x_scales.shape[1:])]
+                plgpu.copy_gmem_to_smem(scales, x_scales.at[stage], full)
 
     def consume(self, consumer: Array, fusion: Fusion, y_ref: Ref, tile: DenseTile) -> None:
         (pipeline, epilogue, inverse_rms, scratch), config = self.shared, self.config

@@ -9,7 +9,7 @@ tile can then have any multiple of 16 tokens, and not only of 64.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -23,28 +23,37 @@ from pallas_ops.gemm import config as configs
 from pallas_ops.gemm import sm80, sm90
 from pallas_ops.gemm.config import STAGED, STRIP, GroupedConfig, GroupedProblem
 from pallas_ops.gemm.epilogue import Fusion, in_parts
-from pallas_ops.gemm.formats.base import Packed, Window, padded
+from pallas_ops.gemm.formats.base import Packed, Tokens, Window, padded
 from pallas_ops.gemm.formats.half import Transposed
-from pallas_ops.gemm.operands import Operands, Place
+from pallas_ops.gemm.operands import Operands, Place, token_stages
 from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
-from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
-from pallas_ops.mosaic import copies, gather, tma
+from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
+from pallas_ops.mosaic import copies, gather
 from pallas_ops.mosaic.launch import launch, persistent_blocks, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
-from pallas_ops.mosaic.registers import Register
+from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.sm90 import operand_scratch
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
 from pallas_ops.runtime import gpu
+from pallas_ops.runtime.op import Kernel, Objection, tensor_core_kernels
 
 LAGS = True
 MAX_GROUPS = 2048
 
 
+def kernels(run: Callable[..., Array], refuses: Objection) -> tuple[Kernel, ...]:
+    """The kernels of an op whose `run` passes its first argument on to `gemm`."""
+    on_sm90, on_sm80 = tensor_core_kernels(run, refuses)
+    return on_sm90, replace(on_sm80, refuses=lambda *x, **o: needs_wgmma(**o) or refuses(*x, **o))
+
+
 def refuses_experts(x: Array, stacks: Sequence[Any], quantize_input: bool) -> str | None:
     if any(getattr(stack, "perm", None) is not None for stack in stacks):
         return "the kernel takes no experts with act-order"
+    if quantize_input and any(stack.input_scale is not None for stack in stacks):
+        return "the kernel takes no experts with static input scales"
     return refusal(x, stacks, quantize_input)
 
 
@@ -67,7 +76,15 @@ def grouped_matmul(
     has_wgmma: bool, x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
 ) -> Array:
     rows = SortedRows(group_sizes.reshape(-1, weights.shape[0]), fills=True)
-    y = gemm(has_wgmma, "grouped_matmul", x.reshape(-1, x.shape[-1]), [weights], rows, Fusion())
+    y = gemm(
+        has_wgmma,
+        "grouped_matmul",
+        x.reshape(-1, x.shape[-1]),
+        [weights],
+        rows,
+        Fusion(),
+        quantize_input,
+    )
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -84,27 +101,33 @@ def gemm(
     stacks: Sequence[Any],
     rows: SortedRows | LoneRows,
     fusion: Fusion,
+    quantize_input: bool = False,
 ) -> Array:
     """Computes `fusion(source @ stack[group].T)` for each row. `stacks` is one, or a gated pair."""
 
     def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
-        kind = format_of(parts[0])
+        kind = format_of(parts[0], quantize_input)
         weights = Weights([kind.of(part, x.dtype).in_order() for part in parts], 1 + fusion.gated)
-        tokens = padded(kind.reordered(x, parts[0]), gather.PIECE)
+        values, scales = kind.tokens(x, parts[0])
+        tokens = Tokens(padded(values, gather.PIECE), scales)
         y = _launch(has_wgmma, name, tokens, weights, fusion, rows)
         return y[:, : shape_of(parts[0])[1] * len(parts) // weights.matrices]
 
-    run = multiply if fit_one_launch(stacks, fusion.gated) else partial(in_parts, multiply)
+    run = (
+        multiply
+        if fit_one_launch(stacks, fusion.gated, quantize_input)
+        else partial(in_parts, multiply)
+    )
     return run(stacks, fusion)
 
 
 def _launch(
-    has_wgmma: bool, name: str, x: Array, weights: Weights, fusion: Fusion, routes: Any
+    has_wgmma: bool, name: str, x: Tokens, weights: Weights, fusion: Fusion, routes: Any
 ) -> Array:
-    groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.shape[1]
+    groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.values.shape[1]
     if is_sorted := isinstance(routes, SortedRows):
         items, listed = len(routes.sizes), groups + routes.fills
-        rows = len(x if routes.sources is None else routes.sources) // items
+        rows = len(x.values if routes.sources is None else routes.sources) // items
     else:
         items, rows, listed = 1, len(routes.ids), len(routes.ids)
     problem = GroupedProblem(
@@ -141,8 +164,10 @@ def _launch(
         kernel,
         blocks=items * blocks,
         inputs=(x, weights, fusion, routes),
-        result_types=jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), x.dtype),
-        shared=[_Shared.scratch(config, weights, Starts.scratch(listed) if is_sorted else None)],
+        result_types=jax.ShapeDtypeStruct(
+            (items * rows, width + -width % gather.PIECE), weights.format.dtype
+        ),
+        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed) if is_sorted else None)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
     )
@@ -157,13 +182,17 @@ class _Shared(NamedTuple):
     operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: GroupedConfig, weights: Weights, starts: Starts | None) -> Self:
+    def scratch(
+        cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts | None
+    ) -> Self:
         dtype, stages = weights.format.dtype, config.stages
-        x = tma.swizzled_smem((stages, config.chunks, config.tile_m, ATOM), dtype)
+        tokens = token_stages(x, stages, config.chunks, config.tile_m, by_tma=False)
         parts = weights.scratch(config, stages, config.slots)
         arrivals = 1 + gpu.has_tma() * config.slots * len(parts)
         return cls(
-            Pipeline.scratch(([x], parts), stages, arrivals=arrivals, consumers=config.consumers),
+            Pipeline.scratch(
+                (tokens, parts), stages, arrivals=arrivals, consumers=config.consumers
+            ),
             plgpu.SMEM((config.consumers, STAGED, STRIP), dtype),
             starts,
             operand_scratch(config.consumers, dtype),
@@ -189,10 +218,16 @@ class _Block:
                 216 if is_consumer else 72, action="increase" if is_consumer else "decrease"
             )
 
-    def produce(self, x: Ref, tile: GroupedTile, first_step: Array) -> Array:
+    def produce(self, x: Tokens, tile: GroupedTile, first_step: Array) -> Array:
         config, pipeline, end = self.config, self.shared.pipeline, first_step + self._steps(tile)
         rows = self._rows(self.routes.source, tile, config.tile_m)
-        weights, ([x_stages], weight_stages) = self.weights.of_group(tile.group), pipeline.smem
+        weights, ((x_views, x_scales), weight_stages) = (
+            self.weights.of_group(tile.group),
+            pipeline.smem,
+        )
+        own = self.routes.source(
+            self.first_row + tile.row + jnp.minimum(thread_index(), tile.size - 1)
+        )
 
         @pl.loop(first_step, end)
         def _(step: Array) -> None:
@@ -203,7 +238,11 @@ class _Block:
                 for (ref, window), views in zip(windows, weight_stages, strict=True):
                     self._start_copy(ref, window, [view.at[stage, slot] for view in views], full)
             for chunk in range(config.chunks):
-                gather.start_gather(x, rows, first + chunk * ATOM, x_stages.at[stage, chunk])
+                target = x_views[0].at[stage, chunk]
+                gather.start_gather(x.values, rows, first + chunk * ATOM, target)
+                if x.scales is not None:
+                    block = jnp.minimum(lax.div(first, ATOM) + chunk, x.scales.shape[0] - 1)
+                    gather.start_word_gather(x.scales, (block, own), x_scales.at[stage, chunk])
             if self._lag is None:
                 pipeline.producer_commit_gathers(step)
             else:

@@ -14,7 +14,7 @@ from pallas_ops.gemm.epilogue import Fusion, in_parts
 from pallas_ops.gemm.formats.half import TILE, TiledHalf
 from pallas_ops.gemm.grouped import is_quantized
 from pallas_ops.gemm.scheduler import SortedRows
-from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, refusal
+from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.norm import kernels as norms
 from pallas_ops.quant.api.weight import shape_of
 from pallas_ops.references.norm import rms_norm
@@ -27,6 +27,10 @@ _TOKENS_FOR_SLABS = 512
 
 def refuses(x: Array, weights: Sequence[Any], *_: Any, quantize_input: bool, **__: Any) -> Any:
     return refusal(x, weights, quantize_input)
+
+
+def refuses_on_sm80(*arrays: Any, **options: Any) -> str | None:
+    return needs_wgmma(**options) or refuses(*arrays, **options)
 
 
 def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any) -> str | None:
@@ -80,15 +84,17 @@ def linear_sm90(
         weights, bias = jnp.split(weights[0], 2), bias and jnp.split(bias[0], 2)
 
     def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
-        kind = format_of(parts[0], TiledHalf)
+        kind = format_of(parts[0], quantize_input, TiledHalf)
         formats: list[Any] = [kind.of(part, x.dtype) for part in parts]
         formats = formats if norm is None else [own.with_norm(norm) for own in formats]
-        weights, ordered = Weights(formats, 1 + fusion.gated), kind.reordered(tokens, parts[0])
+        weights, ordered = Weights(formats, 1 + fusion.gated), kind.tokens(tokens, parts[0])
         y = dense.gemm(ordered, weights, fusion, None if norm is None else eps)
         return y[:, : shape_of(parts[0])[0] * len(parts) // weights.matrices]
 
     fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
-    run = multiply if fit_one_launch(weights, gated) else partial(in_parts, multiply)
+    run = (
+        multiply if fit_one_launch(weights, gated, quantize_input) else partial(in_parts, multiply)
+    )
     return run(weights, fusion).reshape(*x.shape[:-1], -1)
 
 
@@ -113,7 +119,7 @@ def linear_sm80(
         return y.reshape(*x.shape[:-1], -1)
     stacks, bias = jax.tree.map(lambda x: x[None], (weights, bias))
     fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
-    name = format_of(weights[0]).kernel_name
+    name = format_of(weights[0], quantize_input).kernel_name
     return grouped.gemm(False, name, tokens, stacks, SortedRows(sizes), fusion).reshape(
         *x.shape[:-1], -1
     )

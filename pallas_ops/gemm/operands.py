@@ -4,13 +4,28 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.config import STRIP
-from pallas_ops.gemm.formats.base import Strip, Tiling
+from pallas_ops.gemm.formats.base import Strip, Tiling, Tokens
 from pallas_ops.gemm.weights import Weights
+from pallas_ops.mosaic import tma
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
+
+_ALIGNED_SCALES = 32  # TMA writes to multiples of 128 bytes.
+
+
+def token_stages(x: Tokens, stages: int, chunks: int, height: int, *, by_tma: bool) -> Tokens:
+    """The scratch types of `x`. Its values have a name to copy to, and last one to multiply."""
+    values = tma.swizzled_smem((stages, chunks, height, STRIP), x.values.dtype)
+    if x.scales is None:
+        return Tokens(tma.with_tma_view(values) if by_tma else [values])
+    scales = plgpu.SMEM((stages, chunks, height + -height % _ALIGNED_SCALES), jnp.float32)
+    return Tokens(tma.with_fp8_view(values, by_rows=by_tma), scales)
 
 
 class Place(NamedTuple):
@@ -32,16 +47,20 @@ class Stage(NamedTuple):
     Attributes:
       lefts: The transposed weights of each place. A packed chunk is unpacked as it is asked for.
       tokens: The same chunks of `x`, as `[height, 64]`.
+      token_scales: If those are in FP8, `[chunks, tokens]`.
+      looked_up: What the format read from its tables for each place.
     """
 
     step: Array
     lefts: Sequence[Iterator[Array | Ref]]
     tokens: Sequence[Ref]
+    token_scales: Ref | None
+    looked_up: Sequence[Any]
 
 
 @dataclass(frozen=True)
 class Operands:
-    """The pipeline's buffers are the views of `x`, and those of each of the weight's windows.
+    """The pipeline's buffers are the `Tokens`, and the views of each of the weight's windows.
 
     Attributes:
       height: The tokens in the tile.
@@ -68,7 +87,7 @@ class Operands:
         def step(i: Array, carry: Any) -> Any:
             (value, looked_up), later = carry, self._look_up(i + 1)
             stage = self.pipeline.consumer_wait(self.first_step + i)
-            x, windows = self.pipeline.smem
+            (x, scales), windows = self.pipeline.smem
             lefts = [
                 self.weights.operands(
                     self.tiling,
@@ -78,9 +97,11 @@ class Operands:
                 )
                 for place, own in zip(self.places, looked_up, strict=True)
             ]
-            chunks = range(self.tiling.consumer_k // STRIP)
-            tokens = [x[-1].at[stage, lax.div(self.row, STRIP) + j, : self.height] for j in chunks]
-            return multiply(Stage(self.first_step + i, lefts, tokens), value), later
+            first, chunks = lax.div(self.row, STRIP), self.tiling.consumer_k // STRIP
+            tokens = [x[-1].at[stage, first + j, : self.height] for j in range(chunks)]
+            scales = None if scales is None else scales.at[stage, pl.ds(first, chunks)]
+            own = Stage(self.first_step + i, lefts, tokens, scales, looked_up)
+            return multiply(own, value), later
 
         return lax.fori_loop(0, self.steps, step, (start, self._look_up(0)))[0]
 

@@ -15,6 +15,7 @@ from pallas_ops.gemm.formats.half import Half, Transposed
 from pallas_ops.gemm.formats.marlin import Marlin
 from pallas_ops.gemm.formats.mxfp4 import MXFP4
 from pallas_ops.gemm.formats.nvfp4 import NVFP4
+from pallas_ops.gemm.formats.w8a8 import W8A8
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import refuses_f32
 from pallas_ops.quant.api import FP8Weight, MarlinWeight, MXFP4Array, NVFP4Array
@@ -28,22 +29,24 @@ _FORMATS: dict[type, type[Format]] = {
 }
 
 
-def format_of(weight: Any, half: type[Format] = Half) -> type[Format]:
-    return _FORMATS.get(type(weight), half)
+def format_of(weight: Any, quantize_input: bool, half: type[Format] = Half) -> type[Format]:
+    return W8A8 if quantize_input else _FORMATS.get(type(weight), half)
 
 
 def refusal(x: Array, weights: Sequence[Any], quantize_input: bool) -> str | None:
-    if quantize_input:
-        return "the kernel does not quantise its input"
-    reasons = (format_of(weight).refuses(weight, x.dtype) for weight in weights)
+    reasons = (format_of(weight, quantize_input).refuses(weight, x.dtype) for weight in weights)
     return refuses_f32(x) or next(filter(None, reasons), None)
 
 
-def fit_one_launch(weights: Sequence[Any], gated: bool) -> bool:
+def needs_wgmma(*arrays: Any, quantize_input: bool = False, **options: Any) -> str | None:
+    return "only Hopper's kernel quantises its input" if quantize_input else None
+
+
+def fit_one_launch(weights: Sequence[Any], gated: bool, quantize_input: bool) -> bool:
     """A pair's arrays must be alike, since they take turns in the same shared memory."""
     layouts = {(jax.tree.structure(w), *map(_layout, jax.tree.leaves(w))) for w in weights}
     is_joined = gated and len(weights) == 1
-    return len(layouts) == 1 and format_of(weights[0]).can_share(weights, is_joined)
+    return len(layouts) == 1 and format_of(weights[0], quantize_input).can_share(weights, is_joined)
 
 
 def _layout(x: Array) -> tuple[Any, ...]:

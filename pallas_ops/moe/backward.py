@@ -39,7 +39,7 @@ def _gradients(
         return grouped_matmul(rows, stack, counts, implementation=implementation)
 
     def of_each_row(stack: Array) -> Array:
-        return jnp.where(is_here[:, None], stack[expert], 0)
+        return jnp.where(is_here[:, None], stack.astype(jnp.float32)[expert], 0)
 
     def by_row(rows: Array, shares: Array, gate_up: Any, down: Array, biases: Any) -> Array:
         first, last = jax.tree.map(of_each_row, biases)

@@ -51,7 +51,7 @@ def fused_moe(
     quantize_input: bool,
 ) -> Array:
     tokens, rows = x.reshape(-1, x.shape[-1]), _rows(ids, experts)
-    gemm = partial(grouped.gemm, has_wgmma)
+    gemm = partial(grouped.gemm, has_wgmma, quantize_input=quantize_input)
     fusion = Fusion(gate_up_bias, None, activation != "relu2", activation, limit)
     hidden = gemm("moe_gate_up", tokens, gate_up, rows[0], fusion)
     project_down = partial(gemm, "moe_down", stacks=[down], rows=rows[1])

@@ -47,6 +47,19 @@ def with_tma_view(tiled: Ref, shape: tuple[int, ...] | None = None) -> Any:
     return compat.ref_union(rows, tiled)
 
 
+def with_fp8_view(pairs: Ref, *, by_rows: bool = False) -> Any:
+    """The tiled 16-bit scratch type `pairs`, and last the same bytes as FP8.
+
+    With `by_rows`, the first name is that of `with_tma_view`.
+    """
+    if gpu.is_simulated.value:
+        return [pairs]
+    shape, fp8 = (*pairs.shape[:-1], 2 * pairs.shape[-1]), jnp.float8_e4m3fn
+    rows = plgpu.SMEM(pairs.shape, pairs.dtype, transforms=swizzled(ATOM, pairs.dtype)[1:])
+    codes = plgpu.SMEM(shape, fp8, transforms=swizzled(2 * ATOM, fp8))
+    return compat.ref_union(rows if by_rows else pairs, codes)
+
+
 def chunk(index: int, traced: Array) -> Any:
     """The columns of one chunk. A slice may pass an array's end only if its start is traced."""
     return pl.ds(traced * 0 + index * ATOM, ATOM)

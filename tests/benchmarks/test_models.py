@@ -10,7 +10,7 @@ import pytest
 
 import pallas_ops as po
 from benchmarks.models.plain import Form
-from benchmarks.models.tasks import Decode, Encode, Prefill, abstract
+from benchmarks.models.tasks import Decode, Encode, Finetune, Prefill, abstract
 from benchmarks.models.weights import Shape
 from benchmarks.models.workloads import PLAIN, WORKLOADS, check_agreement
 from benchmarks.moe import xla
@@ -33,8 +33,9 @@ FORMS = {PLAIN: Form("xla")}
         (EXPERTS, Prefill(20), Form("xla", partial(xla.padded_layer, slack=0.5))),
         (ENCODER, Encode((9, 1, 4)), Form("xla")),
         (ENCODER, Encode((9, 1, 4)), Form("xla", packs=True)),
+        (DENSE, Finetune(2, 6), Form("xla")),
     ],
-    ids=["int4", "decode", "ragged", "gathered", "padded", "encode", "packed"],
+    ids=["int4", "decode", "ragged", "gathered", "padded", "encode", "packed", "LoRA"],
 )
 def test_plain_jax_computes_what_we_do(shape, task, form):
     ours, plain = task.programs(shape, {PLAIN: form}).values()

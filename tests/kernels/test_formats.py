@@ -113,7 +113,7 @@ def test_slabs_give_what_the_whole_weight_does(kind, columns, monkeypatch):
         run(x, [checked], residual, [bias]),
         po.linear(x, weight, bias, gated=True, residual=residual),
     )
-    assert ("f32[9,128]" in str(run.trace(x, [checked], residual, [bias]).jaxpr)) == (
+    assert ("dynamic_update_slice" in str(run.trace(x, [checked], residual, [bias]).jaxpr)) == (
         columns == 1024
     )
 
@@ -141,8 +141,10 @@ def test_each_card_has_a_kernel_by_default(kind, arch, name):
 def test_what_no_kernel_takes_is_refused_by_name():
     linear, fp8 = partial(po.linear, implementation="pallas"), po.FP8Weight.quantize(W)
     x, int4 = np.ones((4, 128), BF16), po.stack_weights([po.MarlinWeight.quantize(W.T)])
-    with pytest.raises(ValueError, match="does not quantise its input"):
-        linear(x, fp8, quantize_input=True)
+    with pytest.raises(ValueError, match="only Hopper's kernel quantises its input"):
+        linear(x, fp8, quantize_input=True, implementation="pallas:sm80")
+    with pytest.raises(ValueError, match="blocks of 64n x 128"):
+        linear(x, po.FP8Weight.quantize(W, block=(1, 128)), quantize_input=True)
     with pytest.raises(ValueError, match="blocks that are a multiple of 16 wide"):
         linear(x, po.FP8Weight.quantize(W, block=(8, 8)))
     with pytest.raises(ValueError, match="f16 lacks the range"):

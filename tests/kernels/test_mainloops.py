@@ -44,7 +44,9 @@ def given(*values):
 
 
 def long(op, name, pipelines, label, arguments, **more):
-    averages = op.__name__.endswith(("attention", "moe", "rule")) or "norm" in label
+    averages = (
+        op.__name__.endswith(("attention", "moe", "rule")) or "norm" in label or "A8" in label
+    )
     case = Case(op, label, lambda _: arguments | more, rounds_weights=averages)
     return Long(name, pipelines, case)
 
@@ -184,6 +186,14 @@ LONG = [
             cu_seqlens=given(0, 457, 460),
         )
         for name in ("sm90", "sm80")
+    ),
+    long(
+        po.linear,
+        "sm90",
+        1,
+        "W8A8",
+        gemm.linear_product(5, 3584, 64, weight=gemm.fp8(64, 3584), quantize_input=True),
+        x=gemm.exact_in_fp8(5, 3584),
     ),
     long(
         gemm.marlin_matmul,

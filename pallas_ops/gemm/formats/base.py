@@ -39,6 +39,13 @@ class Tiling(Protocol):
     def block_strips(self) -> int: ...
 
 
+class Tokens(NamedTuple):
+    """The activations as a format wants them. In FP8 they have `scales`, `[chunks, tokens]`."""
+
+    values: Ref
+    scales: Ref | None = None
+
+
 class Strip(NamedTuple):
     """One consumer's part of a stage.
 
@@ -87,9 +94,9 @@ class Format(ABC):
         return True
 
     @staticmethod
-    def reordered(x: Array, weight: Any) -> Array:
-        """Returns a matrix of tokens with its columns in the order of the operands."""
-        return x
+    def tokens(x: Array, weight: Any) -> Tokens:
+        """Returns a matrix of tokens with its columns in the order and the type of the operands."""
+        return Tokens(x)
 
     def in_order(self) -> Self:
         """Returns the form whose `column_of` changes nothing."""

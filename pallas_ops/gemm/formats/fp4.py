@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import STRIP
 from pallas_ops.gemm.formats import base
-from pallas_ops.gemm.formats.base import Packed, Strip, Tiling, Window
+from pallas_ops.gemm.formats.base import Packed, Strip, Tiling, Tokens, Window
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
@@ -35,9 +35,9 @@ class FP4(Packed):
     """The first array has the words of the codes, with a row for each column."""
 
     @staticmethod
-    def reordered(x: Array, weight: Any) -> Array:
+    def tokens(x: Array, weight: Any) -> Tokens:
         runs = base.padded(x, RUN).reshape(len(x), -1, 4, 4, 2, 4)
-        return runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(x), -1)
+        return Tokens(runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(x), -1))
 
     def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
         words = pl.ds(lax.div(row, _PER_WORD), tiling.tile_k // _PER_WORD)

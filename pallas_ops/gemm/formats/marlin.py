@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import STRIP, Storage
-from pallas_ops.gemm.formats.base import STATIC, Packed, Strip, Tiling, Window
+from pallas_ops.gemm.formats.base import STATIC, Packed, Strip, Tiling, Tokens, Window
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, twice
@@ -63,8 +63,8 @@ class Marlin(Packed):
         return len(weights) == 1 or weights[0].perm is None
 
     @staticmethod
-    def reordered(x: Array, weight: MarlinWeight) -> Array:
-        return in_stored_order(x, None if weight.perm is None else weight.perm.ravel())
+    def tokens(x: Array, weight: MarlinWeight) -> Tokens:
+        return Tokens(in_stored_order(x, None if weight.perm is None else weight.perm.ravel()))
 
     def in_order(self) -> Self:
         return replace(self, is_in_order=True)

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_ops.gemm import arguments
+from pallas_ops.gemm import arguments, grouped
 from pallas_ops.moe import backward, gate, layer
 from pallas_ops.quant.api.weight import WeightLike, checked_weight, shape_of, signature, splits
 from pallas_ops.references import moe as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch
-from pallas_ops.runtime.op import tensor_core_kernels
 
 _GATE = Op(
     references.shared_expert_gate,
@@ -60,7 +59,7 @@ def _layer_axes(
 
 _FUSED_MOE = Op(
     references.fused_moe,
-    tensor_core_kernels(layer.fused_moe, layer.refuses),
+    grouped.kernels(layer.fused_moe, layer.refuses),
     _layer_axes,
     backward=backward.FUSED_MOE,
 )

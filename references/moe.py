@@ -140,7 +140,7 @@ def fused_moe(
     """
     multiply = partial(_grouped_product, quantize_input=quantize_input)
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
-    local = ids.reshape(-1, k) - experts[0]
+    local = ids.reshape(-1, k) - experts.ravel()[0]
     counts, _, token, slot, expert = sort_by_expert(local, num_experts=len(experts))
 
     def project(rows: Array, matrices: Any, bias: Any) -> list[Array]:

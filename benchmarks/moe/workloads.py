@@ -119,6 +119,9 @@ WORKLOADS = (
     _layer(512, {}),
     _layer(4096, {SGLANG: 1.4}),
     *(_quantised(*kind, tokens) for kind in _FORMATS.items() for tokens in (1, 16, 4096)),
-    replace(_quantised("W8A8", fp8, 4096, quantize_input=True), is_right=is_within(0.02)),
+    *(
+        replace(_quantised("W8A8", fp8, tokens, quantize_input=True), is_right=is_within(0.02))
+        for tokens in (1, 16, 4096)
+    ),
     on_sm80(replace(_layer(16, {}), forms={}, peers=()), {COPY: 0.8}),
 )

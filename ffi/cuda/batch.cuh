@@ -1,4 +1,4 @@
-// The operands that the handlers of logits share.
+// What the handlers on a batch of rows share: their operands, and their teams.
 #pragma once
 
 #include <type_traits>
@@ -47,4 +47,18 @@ ffi::Error with_logits(ffi::AnyBuffer logits, Run run) {
 // The grid of a kernel that surveys each row. At 64 rows, all its blocks fit on the GPU.
 inline dim3 teams_for_survey(int64_t rows, int size) {
   return dim3(rows, team_for(size, std::min(rows <= 32 ? 8 : 4, team::kPortableSize)));
+}
+
+// Gives each row a team that reads `arrays` rows of `size` tokens. One or two blocks to an SM keep
+// the memory busy, and more only add to the waiting.
+template <class Kernel, class... Arguments>
+ffi::Error launch_teams(Kernel kernel, int64_t rows, int size, int arrays, cudaStream_t stream,
+                        Arguments... arguments) {
+  int blocks = team_for(size, 256 / arrays / rows);
+  if (blocks > team::kPortableSize) {
+    int largest = 1;
+    if (team::kPortableSize > 1) RETURN_IF_FAILED(find_largest_cluster(kernel, kThreads, largest));
+    blocks = team_for(size, std::min(blocks, largest));
+  }
+  return launch(kernel, dim3(rows, blocks), kThreads, stream, arguments...);
 }

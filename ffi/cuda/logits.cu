@@ -141,7 +141,6 @@ __global__ void __launch_bounds__(kThreads, 4)
     token_logprobs(const T* logits, int size, const int* tokens, LogProbs results) {
   const int64_t i = team::row();
   const Row<const T> row = {logits + i * size, size};
-  prefetch_first_segments(row);
   team::Mailbox mailbox;
   const int token = tokens[i];
   Rank rank = {token >= 0 && token < size ? cleaned(row.data[token]) : -INFINITY};

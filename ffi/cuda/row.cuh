@@ -125,16 +125,6 @@ __device__ void for_own_segments(int size, Visit visit) {
   for (int first = first_token_of(team::rank()); first < end; first += stride) visit(first);
 }
 
-// Has L2 fetch this warp's first segments, while the team assembles and reads its settings.
-template <class T>
-__device__ void prefetch_first_segments(const Row<T>& row) {
-  constexpr int kSegments = 4;
-  for (int i = 0; i < kSegments; ++i) {
-    const int token = (i * team::warps() + team::warp()) * kSegment + lane_index() * kPerLane;
-    if (token < row.size) asm("prefetch.global.L2 [%0];" ::"l"(row.data + token));
-  }
-}
-
 // The largest team of at most `most` blocks in which most warps have a segment.
 inline int team_for(int size, int most) {
   int blocks = team::kMinSize;

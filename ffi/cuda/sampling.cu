@@ -56,7 +56,6 @@ __global__ void __launch_bounds__(kThreads, 4) filter_and_draw(const T* logits, 
   const int64_t i = team::row();
   const int size = batch.vocabulary;
   const Row<const T> row = {logits + i * size, size};
-  prefetch_first_segments(row);
   team::Mailbox mailbox;
   float2 uniform = batch.uniforms(i);
   const Settings settings =
@@ -82,6 +81,48 @@ __global__ void __launch_bounds__(kThreads, 4) filter_and_draw(const T* logits, 
   }
 }
 
+// The same draw where no row has a filter. With so much less code, it starts sooner.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4) draw_unfiltered(const T* logits, Batch batch) {
+  team::Mailbox mailbox;
+  const int64_t i = team::row();
+  const Row<const T> row = {logits + i * batch.vocabulary, batch.vocabulary};
+  const Settings settings = Settings::of(batch.temperature[i], 0, 1, 0, row.size);
+  float2 uniform = batch.uniforms(i);
+  mailbox.await_team();
+  for_own_segments(row.size, [&](int first) {
+    const Values<kPerLane> x = row.template load<kPerLane>(first);
+    send_mass(x, largest_of(x), first / kSegment, settings.scale, mailbox);
+  });
+  if (team::rank() != team::kLeader) return;
+
+  mailbox.receive(2 * segments_in(row.size) * sizeof(float));
+  float best = -INFINITY;
+  for (int j = threadIdx.x; j < segments_in(row.size); j += kThreads) {
+    best = fmaxf(best, segment_best(j));
+  }
+  Weigh weigh = Weigh::unfiltered(value_of(block_max(key_of(best))), settings.scale);
+  if (settings.is_greedy) {
+    weigh.min_logit = fmaxf(weigh.best, -FLT_MAX);
+    uniform = {0, 0};
+  }
+  const auto mass_of = [&](int j) { return segment_sum(j) * weigh(segment_best(j)); };
+  const Pick segment = pick_segment(row.size, mass_of, uniform.x);
+  const int token = pick_token(WeighedRow<T>{row, weigh}, segment.index, Fraction{uniform.y});
+  if (threadIdx.x == 0) batch.tokens[i] = token;
+}
+
+ffi::Error bind_draws(Batch& batch, ffi::AnyBuffer logits, ffi::AnyBuffer chance, Ints tokens) {
+  RETURN_IF_FAILED(expect_logits(logits));
+  RETURN_IF_FAILED(expect_shape("uniforms", chance, {logits.dimensions()[0], 2}));
+  RETURN_IF_FAILED(expect_shape("tokens", tokens, {logits.dimensions()[0]}));
+  batch.chance = static_cast<const uint32_t*>(chance.untyped_data());
+  batch.has_keys = chance.element_type() == ffi::U32;
+  batch.tokens = tokens.typed_data();
+  return expect(batch.has_keys || chance.element_type() == ffi::F32, "uniforms",
+                "be float32, or keys in uint32");
+}
+
 // Completes `batch`, whose results have been checked against `logits`, and launches on it.
 ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats temperature,
                Ints top_k, Floats top_p, Floats min_p) {
@@ -100,16 +141,22 @@ ffi::Error run(cudaStream_t stream, Batch batch, ffi::AnyBuffer logits, Floats t
 ffi::Error sample(cudaStream_t stream, ffi::AnyBuffer logits, ffi::AnyBuffer chance,
                   Floats temperature, Ints top_k, Floats top_p, Floats min_p,
                   ffi::Result<Ints> tokens) {
-  RETURN_IF_FAILED(expect_logits(logits));
-  RETURN_IF_FAILED(expect_shape("uniforms", chance, {logits.dimensions()[0], 2}));
-  RETURN_IF_FAILED(expect_shape("tokens", *tokens, {logits.dimensions()[0]}));
   Batch batch = {};
-  batch.chance = static_cast<const uint32_t*>(chance.untyped_data());
-  batch.has_keys = chance.element_type() == ffi::U32;
-  RETURN_IF_FAILED(expect(batch.has_keys || chance.element_type() == ffi::F32, "uniforms",
-                          "be float32, or keys in uint32"));
-  batch.tokens = tokens->typed_data();
+  RETURN_IF_FAILED(bind_draws(batch, logits, chance, *tokens));
   return run(stream, batch, logits, temperature, top_k, top_p, min_p);
+}
+
+ffi::Error sample_unfiltered(cudaStream_t stream, ffi::AnyBuffer logits, ffi::AnyBuffer chance,
+                             Floats temperature, ffi::Result<Ints> tokens) {
+  Batch batch = {};
+  RETURN_IF_FAILED(bind_draws(batch, logits, chance, *tokens));
+  const int64_t rows = logits.dimensions()[0];
+  batch.vocabulary = logits.dimensions()[1];
+  RETURN_IF_FAILED(batch.temperature.bind("temperature", temperature, rows));
+  return with_logits(logits, [&](auto data) {
+    const auto kernel = draw_unfiltered<ElementOf<decltype(data)>>;
+    return launch_teams(kernel, rows, batch.vocabulary, 1, stream, data, batch);
+  });
 }
 
 ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats temperature,
@@ -127,6 +174,10 @@ ffi::Error sampling_probs(cudaStream_t stream, ffi::AnyBuffer logits, Floats tem
 DEFINE_HANDLER(pallas_ops_sample, sample,
                .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
+               .Ret<Ints>());
+
+DEFINE_HANDLER(pallas_ops_sample_unfiltered, sample_unfiltered,
+               .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Floats>()
                .Ret<Ints>());
 
 DEFINE_HANDLER(pallas_ops_sampling_probs, sampling_probs,

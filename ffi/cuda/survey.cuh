@@ -18,6 +18,23 @@ __device__ inline float& segment_best(int segment) {
   return maxima[segment];
 }
 
+__device__ inline float largest_of(const Values<kPerLane>& x) {
+  float largest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) largest = fmaxf(largest, x.at[i]);
+  return largest;
+}
+
+// A warp sends the leader two floats for a segment: its best logit, and its mass relative to that.
+__device__ inline void send_mass(const Values<kPerLane>& x, float largest, int segment, float scale,
+                                 const team::Mailbox& mailbox) {
+  const float best = value_of(__reduce_max_sync(kAllLanes, key_of(largest)));
+  const float sum = sum_over_warp(Weigh::unfiltered(best, scale)(x));
+  if (lane_index() > 0) return;
+  mailbox.send(team::kLeader, segment_best(segment), best);
+  mailbox.send(team::kLeader, segment_sum(segment), sum);
+}
+
 // Something more to gather on the way. `send` returns how many bytes the whole team sends.
 struct NoTally {
   __device__ void see(const Values<kPerLane>&) {}
@@ -34,17 +51,9 @@ __device__ float survey(const Row<const T>& row, const Settings& settings, team:
   for_own_segments(row.size, [&](int first) {
     const Values<kPerLane> x = row.template load<kPerLane>(first);
     tally.see(x);
-    float largest = -INFINITY;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) largest = fmaxf(largest, x.at[i]);
+    const float largest = largest_of(x);
     own_max = fmaxf(own_max, largest);
-    if (!sums) return;
-
-    const float best = value_of(__reduce_max_sync(kAllLanes, key_of(largest)));
-    const float sum = sum_over_warp(Weigh::unfiltered(best, settings.scale)(x));
-    if (lane_index() > 0) return;
-    mailbox.send(team::kLeader, segment_best(first / kSegment), best);
-    mailbox.send(team::kLeader, segment_sum(first / kSegment), sum);
+    if (sums) send_mass(x, largest, first / kSegment, settings.scale, mailbox);
   });
   mailbox.send(team::kLeader, maximum_in(team::rank()), own_max);
   const int floats = team::size() * kThreads + sums * 2 * segments_in(row.size);

@@ -1,8 +1,8 @@
 // What the verifiers of chains and of trees share: their candidates, and drawing the final token.
 #pragma once
 
+#include "batch.cuh"
 #include "draw.cuh"
-#include "handler.cuh"
 
 // The candidates of every row, and where their verdicts go.
 struct Chains {
@@ -88,18 +88,4 @@ inline ffi::Error expect_target(Ints candidates, Floats target_probs, Floats uni
   RETURN_IF_FAILED(expect(size <= kMaxVocabulary, "the vocabulary", "be at most 2**20"));
   RETURN_IF_FAILED(expect_shape("target_probs", target_probs, {rows, length, size}));
   return expect_shape("uniform_final", uniform_final, {rows});
-}
-
-// Gives each row a team that reads `arrays` rows of `size` tokens. One or two blocks to an SM keep
-// the memory busy, and more only add to the waiting.
-template <class Kernel, class... Arguments>
-ffi::Error launch_teams(Kernel kernel, int64_t rows, int size, int arrays, cudaStream_t stream,
-                        Arguments... arguments) {
-  int blocks = team_for(size, 256 / arrays / rows);
-  if (blocks > team::kPortableSize) {
-    int largest = 1;
-    if (team::kPortableSize > 1) RETURN_IF_FAILED(find_largest_cluster(kernel, kThreads, largest));
-    blocks = team_for(size, std::min(blocks, largest));
-  }
-  return launch(kernel, dim3(rows, blocks), kThreads, stream, arguments...);
 }

@@ -30,7 +30,7 @@ from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import gather, indexed, sm90, tma
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import split_index
-from pallas_ops.mosaic.pipeline import Pipeline, Turns
+from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import thread_index
 from pallas_ops.mosaic.sm90 import MMA_M
@@ -123,7 +123,7 @@ def _launch(
     def consume(index: Array, scheduler: TileScheduler, *rest: Any) -> None:
         variant, loader, (own, other), results, _ = rest
         consumer = _Consumer(index, config, by_row, variant, loader, own, other, wanted, results)
-        consumer.turns.begin()
+        config.turns(index).begin()
         scheduler.each_tile(consumer.visit, even_if_empty=True)
 
     head_bytes = sum(x.size * x.dtype.itemsize for x in other.arrays) // gqa.kv_heads
@@ -208,10 +208,6 @@ class _Consumer:
     wanted: Sequence[int]
     results: Sequence[Ref]
 
-    @property
-    def turns(self) -> Turns:
-        return Turns(self.index, self.config.consumers if self.config.takes_turns else 1)
-
     def visit(self, work: WorkTile) -> None:
         row, stop = work.tile.row + self.index * MMA_M, work.tile.row_stop
         sums = [sm90.filled((MMA_M, self.own.chunks[i] * ATOM), 0) for i in self.wanted]
@@ -224,21 +220,15 @@ class _Consumer:
         def _() -> None:
             self.loader.own.consumer_wait(work.q_step)
 
-        arrays = [self._own_chunks(views[0]) for views in self.loader.own.smem]
-        step = partial(self._mainloop, work, row, arrays, stats)
+        step = partial(self._mainloop, work, row, stats)
         sums = lax.fori_loop(0, work.steps, step, sums)
         pl.when(work.steps > 0)(lambda: self.loader.own.consumer_release(work.q_step))
         rows = self.own.index(work.head, row + sm90.row_index(), stop)
         for i, result, acc in zip(self.wanted, self.results, sums, strict=True):
             indexed.store_rows(result, rows, acc if i else acc * self.variant.scale)
 
-    def _own_chunks(self, ref: Ref) -> list[Array | Ref]:
-        chunks = [ref.at[0, i, pl.ds(self.index * MMA_M, MMA_M)] for i in range(ref.shape[1])]
-        holds = self.config.holds_q and self.own.stats is not None
-        return [plgpu.load(x, layout=sm90.MATRIX) for x in chunks] if holds else chunks
-
     def _mainloop(
-        self, work: WorkTile, row: Array, own: Any, stats: Any, i: Array, sums: Sequence[Array]
+        self, work: WorkTile, row: Array, stats: Any, i: Array, sums: Sequence[Array]
     ) -> list[Array]:
         """Takes one step. The softmax overlaps the second product, and its cotangent the third."""
         pipeline, first = self.loader.other, work.first_key + i * self.config.tile_n
@@ -256,9 +246,11 @@ class _Consumer:
             return (token + work.tile.shift) * self.other.gqa.group - first
 
         def start_products(which: int, acc: sm90.Accumulator) -> int:
-            for chunk, left in enumerate(own[which]):
-                acc.mma(left, pipeline.smem[which][0].at[stage, chunk].transpose((1, 0)))
-            return len(own[which])
+            [own], streamed = self.loader.own.smem[which], pipeline.smem[which][0].at[stage]
+            for chunk in range(own.shape[1]):
+                left = own.at[0, chunk, pl.ds(self.index * MMA_M, MMA_M)]
+                acc.mma(left, streamed.at[chunk].transpose((1, 0)))
+            return own.shape[1]
 
         def start_sum(which: int, weights: Array, acc: sm90.Accumulator) -> int:
             """The scores' cotangents weight dq and dk, and the probabilities weight dv."""
@@ -270,10 +262,11 @@ class _Consumer:
 
         def step(products: sm90.Accumulator, *others: sm90.Accumulator) -> list[Array]:
             totals = dict(zip(self.wanted, others, strict=False))
-            self.turns.wait()
+            turns = self.config.turns(self.index)
+            turns.wait()
             start_products(0, products)
             pending = start_products(1, others[-1]) if 0 in totals else 0
-            self.turns.pass_on()
+            turns.pass_on()
             scores = self.variant.scores(products.read(pending))
             masked = self.mask.apply_to_tile(scores, position, stop=work.tile.key_stop - first)
             probs = jnp.exp2(masked * self.variant.scale_log2 - stat(0))

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_ops.attention.mask import Mask
+from pallas_ops.mosaic.pipeline import Turns
 from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
@@ -13,6 +16,7 @@ from pallas_ops.runtime import gpu
 _REGISTERS = 512  # For one thread of each of a block's warpgroups together.
 _MOST_REGISTERS = 240
 _SMALL_BUFFERS = 3072  # Bytes of shared memory.
+_NARROW = 512  # Keys in a window.
 _MOST_CHUNKS = 4  # Of the output, in one consumer's registers.
 
 
@@ -29,6 +33,8 @@ class Config:
       overlaps: Whether a consumer's softmax overlaps its previous step's product with V.
       has_wgmma: Whether the block multiplies by `wgmma`, and can move registers between its
         warpgroups. If not, it multiplies by `mma.sync`.
+      takes_turns: Whether the consumers start their products in turn. See `Turns`.
+      staged_chunks: The most chunks of a consumer's output that shared memory holds for TMA.
     """
 
     qk_chunks: int
@@ -41,7 +47,6 @@ class Config:
     overlaps: bool = True
     has_wgmma: bool = True
     takes_turns: bool = False
-    holds_q: bool = False
     staged_chunks: int = 2
 
     @classmethod
@@ -55,11 +60,24 @@ class Config:
         return cls(*chunks, consumers=2, tile_n=64, q_stages=1, kv_stages=2)
 
     @classmethod
+    def for_contiguous(cls, dim: int, value_dim: int, mask: Mask, rotates: bool) -> Self:
+        """Longer steps would mostly be masked in a narrow window, and need rope's registers."""
+        config = cls.for_heads(dim, value_dim)
+        if mask.left is not None and mask.right is not None and mask.left + mask.right < _NARROW:
+            return config
+        if config.consumers == 3:
+            config = replace(config, takes_turns=True)
+            return config if rotates else replace(config, tile_n=128, kv_stages=4)
+        if config.qk_chunks == 3 and config.v_chunks <= 2 and not rotates:
+            return replace(config, tile_n=128, staged_chunks=1)
+        return config
+
+    @classmethod
     def for_pages(cls, dim: int, value_dim: int, rows: int) -> Self:
         """When a sequence has few `rows`, one consumer takes them, behind a deep pipeline."""
         config = cls.for_heads(dim, value_dim)
         if rows > MMA_M:
-            return config
+            return replace(config, takes_turns=config.q_stages > 1)
         chunks = config.qk_chunks + config.v_chunks
         config = replace(config, consumers=1, tile_n=128 if chunks == 2 else 64)
         return config._deepened(chunks)
@@ -71,7 +89,7 @@ class Config:
         v_chunks = consumers * pl.cdiv(rank, consumers * ATOM)
         qk_chunks = max(pl.cdiv(dim, ATOM), v_chunks)
         config = cls(qk_chunks, v_chunks, consumers, 64, 1, 2, splits_columns=True, overlaps=False)
-        return config._deepened(qk_chunks)
+        return replace(config, takes_turns=True)._deepened(qk_chunks)
 
     @classmethod
     def for_sm80(cls, dim: int, value_dim: int, rows: int, *, is_latent: bool) -> Self:
@@ -84,7 +102,9 @@ class Config:
             # A third warpgroup would leave too few registers for a wide accumulator.
             consumers = 2 if rows > MMA_M and max(qk_chunks, v_chunks) <= 2 else 1
             config, chunks = cls(qk_chunks, v_chunks, consumers, 64, 1, 2), qk_chunks + v_chunks
-        config = replace(config, overlaps=False, has_wgmma=False, staged_chunks=0)
+        config = replace(
+            config, overlaps=False, has_wgmma=False, takes_turns=False, staged_chunks=0
+        )
         sizes = (64, 32, 16) if config.width <= 2 * ATOM else (32, 16)
         return config._with_two_stages(sizes, chunks)
 
@@ -95,7 +115,7 @@ class Config:
         config = cls(sum(chunks), 0, consumers, 64, 1, 2, overlaps=False, has_wgmma=has_wgmma)
         sizes = (64,) if has_wgmma else (64, 32, 16) if summed <= 2 else (32, 16)
         config = config._with_two_stages(sizes, sum(chunks))
-        return replace(config, kv_stages=min(config.kv_stages, 4))
+        return replace(config, kv_stages=min(config.kv_stages, 4), takes_turns=has_wgmma)
 
     @property
     def tile_m(self) -> int:
@@ -109,6 +129,9 @@ class Config:
     def width(self) -> int:
         """The columns of one consumer's accumulator."""
         return self.v_chunks * ATOM // self.column_parts
+
+    def turns(self, consumer: Array) -> Turns:
+        return Turns(consumer, self.consumers if self.takes_turns else 1)
 
     def consumer_registers(self, helpers: list[int]) -> int | None:
         """What the `helpers`' registers leave for a consumer's thread, or None to move none."""

@@ -1,6 +1,6 @@
 """A consumer warpgroup of the persistent kernel, which runs the mainloop on a loader's streams."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +19,6 @@ from pallas_ops.mosaic import indexed, sm90
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import ceil_div
 from pallas_ops.mosaic.pipeline import Turns
-from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
 
 type Store = Callable[[Array, WorkTile, WarpgroupSoftmax, Array], None]
@@ -47,7 +46,7 @@ class Consumer:
 
     @property
     def turns(self) -> Turns:
-        return Turns(self.index, self.config.consumers if self.config.takes_turns else 1)
+        return self.config.turns(self.index)
 
     def run(self) -> None:
         self.turns.begin()
@@ -69,7 +68,7 @@ class Consumer:
         )
 
         def attend() -> None:
-            operands = _Operands(self, own, self._queries(work))
+            operands = _Operands(self, own)
             serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma))
             loop = mainloop if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
@@ -87,14 +86,6 @@ class Consumer:
         pl.when(work.steps > 0)(lambda: self.loader.q.wait(work.q_step))
         lax.cond(has_keys, attend, idle)
         self._skip(work, stop, work.steps)
-
-    def _queries(self, work: WorkTile) -> list[Array | Ref]:
-        """The chunks of its own rows of Q."""
-        q = self.loader.q.tile(work.q_step)
-        chunks = [q.at[i, pl.ds(self.top, MMA_M)] for i in range(q.shape[0])]
-        return (
-            [plgpu.load(x, layout=sm90.MATRIX) for x in chunks] if self.config.holds_q else chunks
-        )
 
     def _skip(self, work: WorkTile, start: Array | int, stop: Array) -> None:
         @pl.loop(work.kv_step + start, work.kv_step + stop)
@@ -119,7 +110,6 @@ class _Operands:
 
     consumer: Consumer
     work: WorkTile
-    queries: Sequence[Array | Ref]
 
     @property
     def loader(self) -> Loader:
@@ -129,10 +119,10 @@ class _Operands:
         self.loader.k.wait(self.work.kv_step + step)
 
     def start_qk(self, step: Step, scores: Accumulator) -> None:
-        k = self.loader.k.tile(self.work.kv_step + step)
+        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(self.work.kv_step + step)
         self.consumer.turns.wait()
-        for i, q in enumerate(self.queries):
-            scores.mma(q, k.at[i].transpose((1, 0)))
+        for i in range(k.shape[0]):
+            scores.mma(q.at[i, pl.ds(self.consumer.top, MMA_M)], k.at[i].transpose((1, 0)))
 
     def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
         self.consumer.turns.pass_on()

@@ -80,8 +80,8 @@ class Config:
         steps = pl.cdiv(problem.most_keys, WARPS * tile_n)
         heads, sms = problem.gqa.sequences * problem.gqa.kv_heads, gpu.sm_count()
         # Narrow keys take more arithmetic for their bytes, and so more warps.
-        is_crowded, is_tiny = heads > sms * tile_n // 16, heads * steps <= 2 * sms
-        warpgroups = min(1 if is_crowded else 2 if is_tiny else _RESIDENT, steps)
+        is_crowded, is_busy = heads > sms * tile_n // 16, tile_n > 16 and heads > sms // 4
+        warpgroups = min(1 if is_crowded else _RESIDENT if is_busy else 2, steps)
         waves = _CROWDED_WAVES if is_crowded else 1
         return cls(warpgroups, tile_n, waves * (_RESIDENT // warpgroups) * sms)
 

@@ -14,7 +14,8 @@ def refuses_packed(q: Array, k: Array, v: Array, table: Array | None = None) -> 
 
 
 def attend_packed(problem: packed.Problem) -> list[Array]:
-    config = Config.for_heads(problem.q.shape[2], problem.v.shape[2])
+    dims, rotates = (problem.q.shape[2], problem.v.shape[2]), problem.rope_cache is not None
+    config = Config.for_contiguous(*dims, problem.mask, rotates)
     return persistent.attend_contiguous(problem, config)
 
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic.cores import Cores
-from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, with_accumulator
+from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, scaled_unless_ones, with_accumulator
 
 Step = Array | int
 
@@ -92,7 +92,7 @@ def mainloop(
 
         softmax, probs, rescale, acc = with_accumulator((MMA_M, tile_n), with_scores)
         operands.release_v(step - 1)
-        return softmax, operands.as_operand(probs), softmax.rescaled(acc, rescale)
+        return softmax, operands.as_operand(probs), scaled_unless_ones(acc, rescale)
 
     def last_product(probs: Any, acc: Accumulator) -> list[Array]:
         operands.start_pv(steps - 1, probs, acc)
@@ -132,7 +132,7 @@ def serial_mainloop(
         softmax, probs, rescale = softmax.update(
             cores.with_accumulators([(MMA_M, tile_n)], qk), variant, mask
         )
-        acc = cores.with_accumulators([softmax.rescaled(acc, rescale)], partial(pv, probs))
+        acc = cores.with_accumulators([scaled_unless_ones(acc, rescale)], partial(pv, probs))
         operands.release_v(step)
         return softmax, acc
 

@@ -27,7 +27,7 @@ from pallas_ops.attention.kv.paged import PagedLoader
 from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.query_tiles import longest_first
-from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
+from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2, long_enough
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
 from pallas_ops.mosaic import sm90
@@ -161,11 +161,12 @@ class PersistentKernel:
     ) -> Any:
         """Runs the kernel on the tiles, the mask, the variant and the loader's sources."""
         config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
+        section = long_enough(self.section, self.heads, len(inputs[0]), blocks)
         registers = config.consumer_registers([helper.registers for helper in helpers])
 
         def kernel(block: Array, inputs: Any, results: Any, shared: Any) -> None:
             (tiles, mask, variant, sources), (loader, scratch) = inputs, shared
-            role, shape = warpgroup_index(), (self.heads, self.group, self.section)
+            role, shape = warpgroup_index(), (self.heads, self.group, section)
             scheduler = TileScheduler(config, mask, tiles, *shape, block, blocks)
 
             @pl.when(role < config.consumers)

@@ -2,9 +2,6 @@
 
 It is plain JAX, so XLA computes it once for all the layers that have the same lengths. A list is
 int32 `[tiles, fields]`, with a `QueryTile` in each row.
-
-A masked reduction is one launch, where XLA's scans, sorts and searches take several. But its time
-grows with the square of its size, so large calls do without.
 """
 
 import math
@@ -16,9 +13,8 @@ from jax import Array, lax
 
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.seqlen import KeyRange
+from pallas_ops.mosaic import offsets
 from pallas_ops.mosaic.refs import Ref
-
-_FEW = 2**21  # The most pairs that a masked reduction compares.
 
 
 class QueryTile(NamedTuple):
@@ -77,8 +73,8 @@ def token_of(row: Array, group: int) -> Array:
 def packed_sequences(cu_seqlens: Array, tokens: int, cu_seqlens_k: Array, keys: int) -> QueryTile:
     """The sequences of `[batch, S + 1]` offsets into buckets, each with its ends aligned."""
     (row, row_stop, sequence), (start, stop, _) = (
-        _runs(cu_seqlens, tokens),
-        _runs(cu_seqlens_k, keys),
+        offsets.runs(cu_seqlens, tokens),
+        offsets.runs(cu_seqlens_k, keys),
     )
     start = jnp.where(sequence < 0, stop, start)
     return QueryTile(row, row_stop, stop - row_stop, start, stop, sequence)
@@ -102,22 +98,9 @@ def cached_sequences(
         sequence = jnp.arange(len(lengths))
         first, end = sequence * tokens, (sequence + 1) * tokens
     else:
-        first, end, sequence = _runs(cu_seqlens, tokens)
+        first, end, sequence = offsets.runs(cu_seqlens, tokens)
         lengths = jnp.pad(lengths.reshape(len(cu_seqlens), -1), [(0, 0), (1, 1)])
     return QueryTile(first * group, end * group, lengths - end, 0, lengths, sequence)
-
-
-def _runs(cu_seqlens: Array, tokens: int) -> tuple[Array, Array, Array]:
-    """The start, stop and number of each bucket's sequences, between two runs of padding."""
-    (batch, count), offsets = cu_seqlens.shape, cu_seqlens.clip(0, tokens)
-    edge, bucket = jnp.arange(count + 2), jnp.arange(batch)[:, None]
-    if batch * count**2 <= _FEW:
-        edges = jnp.where(edge[:-2] < edge[:, None], offsets[:, None], 0).max(-1)
-    else:
-        edges = lax.cummax(jnp.pad(offsets, [(0, 0), (1, 1)]), 1)
-    edges = jnp.where(edge > count, tokens, edges) + tokens * bucket
-    number = jnp.where(edge[:-1] % count == 0, -1, bucket * (count - 1) + edge[:-1] - 1)
-    return edges[:, :-1], edges[:, 1:], number
 
 
 def query_tiles(sequences: QueryTile, rows: int, tile_m: int, *, are_equal: bool = False) -> Array:
@@ -158,7 +141,8 @@ def repeated(
     Tiles of higher priority come first, and otherwise they keep their order.
     """
     number, own = jnp.arange(most)[:, None, None], jnp.arange(len(counts))
-    if most * len(counts) <= _FEW:  # The axes are the part, its field, and the tiles it may be of.
+    if most * len(counts) <= offsets.FEW_PAIRS:
+        # The axes are the part, its field, and the tiles that it may be of.
         is_tied = (priority == priority[:, None]) & (own < own[:, None])
         first = jnp.where((priority > priority[:, None]) | is_tied, counts, 0).sum(1)
     else:

@@ -18,6 +18,7 @@ from pallas_ops.attention.query_tiles import QueryTile
 from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.refs import Ref
 
+_FEWEST_WAVES = 3
 _L2_BYTES = 32 * 2**20  # Of Hopper's 50 MB, since q and the output pass through it too.
 
 
@@ -25,6 +26,12 @@ def heads_in_l2(kv_heads: int, bytes_each: int, at_least: int = 1) -> int:
     """The most KV heads whose keys and values fit in L2 together, and that divide them all."""
     most = max(_L2_BYTES // bytes_each, at_least)
     return max(n for n in range(1, min(most, kv_heads) + 1) if kv_heads % n == 0)
+
+
+def long_enough(section: int, heads: int, tiles: int, blocks: int) -> int:
+    """Widens a section until it has waves enough for going to and fro to even them out."""
+    wider = (n for n in range(section, heads, section) if heads % n == 0)
+    return next((n for n in wider if n * tiles >= _FEWEST_WAVES * blocks), heads)
 
 
 class WorkTile(NamedTuple):

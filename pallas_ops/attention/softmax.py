@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import sm90, threads
 from pallas_ops.mosaic.registers import Register
 
-LAZY, SKIP = 0, False
 NO_KEY = -1e38  # Finite, so that a row whose keys are all masked so far takes no NaN from it.
 
 
@@ -24,12 +23,14 @@ class Softmax[Scores](ABC):
     """The running state of each query's softmax. A subclass says how threads hold its scores.
 
     Attributes:
-      row_max: The largest base-2 logit so far.
+      row_max: The largest base-2 logit so far, or up to `slack` less.
       row_sum: The sum of the probabilities so far, each relative to `row_max`.
     """
 
     row_max: Array
     row_sum: Array
+
+    slack: ClassVar[int] = 0
 
     def update(
         self, scores: Scores, variant: Variant, mask: Callable[[Scores], Scores]
@@ -42,8 +43,8 @@ class Softmax[Scores](ABC):
         """
         scores, scale = mask(jax.tree.map(variant.scores, scores)), variant.scale_log2
         row_max = jnp.maximum(self.row_max, self._max(scores) * scale)
-        if LAZY:
-            row_max = jnp.where(row_max > self.row_max + LAZY, row_max, self.row_max)
+        if self.slack:
+            row_max = jnp.where(row_max > self.row_max + self.slack, row_max, self.row_max)
         probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
         rescale = jnp.exp2(self.row_max - row_max)
         row_sum = self.row_sum * self._spread(rescale, self.row_sum) + self._sum(probs)
@@ -83,7 +84,10 @@ class WarpgroupSoftmax(Softmax[Array]):
     """The softmax of the 64 rows of a `wgmma`'s result.
 
     `row_sum` has 8 columns until `summed_over_quad`, so that a step adds within each thread.
+    With `slack`, as in FlashAttention-4, most steps leave `row_max` alone and rescale nothing.
     """
+
+    slack = 8
 
     @classmethod
     def empty(cls) -> Self:
@@ -91,10 +95,6 @@ class WarpgroupSoftmax(Softmax[Array]):
 
     def summed_over_quad(self) -> Self:
         return type(self)(self.row_max, self.row_sum.sum(1))
-
-    @staticmethod
-    def rescaled(acc: Array, rescale: Array) -> Array:
-        return sm90.scaled_unless_ones(acc, rescale) if SKIP else acc * sm90.spread(rescale, acc)
 
     def _max(self, scores: Array) -> Array:
         return scores.max(1)

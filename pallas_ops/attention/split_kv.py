@@ -25,11 +25,13 @@ from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
+from pallas_ops.mosaic.sm90 import MMA_M
 from pallas_ops.mosaic.threads import LANES, WARPS
 
 FEWEST_KEYS, MOST_SPLITS = 128, 64
 """With fewer keys in a split, or more splits, combining takes longer than splitting saves."""
 
+JITTER = 0
 _SLACK = 1 + 1 / 16  # A tile that is only just over its share is not worth splitting.
 _SHORT = 1024  # Keys. Many tiles this short are not worth the launch that would combine them.
 _RUN = 4  # The columns that a lane combines.
@@ -96,7 +98,20 @@ class SplitKV:
             stop = jnp.minimum(start + size, tile.key_stop)
             return tile._replace(key_start=start, key_stop=stop, split=index, splits=splits)
 
-        return repeated(tile, splits, each, len(tiles) + min(self.shares, slots), split)
+        priority = self._mixed(tile, each, steps.sum() // (2 * self.shares))
+        return repeated(tile, splits, priority, len(tiles) + min(self.shares, slots), split)
+
+    def _mixed(self, tile: QueryTile, steps: Array, short: Array) -> Array:
+        """Scatters the decoding steps of a mixed batch among the prompts' tiles of like length.
+
+        The ones then wait for memory while the others multiply. Only `short` tiles move, which
+        come after every split.
+        """
+        if self.tile_m <= MMA_M or not JITTER:
+            return steps
+        scattered = steps * (16 - JITTER // 2 + 5 * jnp.arange(len(steps)) % JITTER) // 16
+        is_moved = (tile.row_stop - tile.row <= MMA_M) & (steps <= short)
+        return jnp.where(is_moved, jnp.minimum(scattered, short), steps)
 
     def partial_types(self, slots: int, width: int) -> list[jax.ShapeDtypeStruct]:
         """The output and the log-sum-exp of the splits, or nothing if there can be none."""
@@ -115,7 +130,9 @@ class SplitKV:
         if not partials:
             return list(results)
         chunks = pl.cdiv(results[0].shape[1], LANES * _RUN)
-        blocks_each = min(pl.cdiv(self.tile_m * chunks, 8 * WARPS), 4)
+        blocks_each = min(
+            pl.cdiv(self.tile_m * chunks, (8 if chunks < 3 else 4) * WARPS), 4 * chunks
+        )
 
         def kernel(block: Array, inputs: Any, *results: Ref) -> None:
             tiles, partials = inputs

@@ -183,8 +183,14 @@ def _cycles(problem: Problem, config: Config) -> float:
     arithmetic = fragments * math.hypot(22, 0.46 * config.tile_m) + 325
     memory = fragments * 128 * problem.bits * at_once / tiles_m / 2570
     first_copy = _stage_bytes(problem, config) / 28
+    from_l2 = (_stage_bytes(problem, config) / 48 + 325) * (problem.m > 128)
     sending = 18 * config.tile_m * config.all_strips * config.partials * (config.split_k > 1)
-    block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory) + sending
+    block = (
+        2100
+        + first_copy
+        + config.steps(problem) * max(arithmetic, memory, from_l2)
+        + sending
+    )
     return pl.cdiv(blocks, at_once) * block
 
 
@@ -248,7 +254,7 @@ class GroupedConfig:
         return self.consumers * STRIP
 
     def within_smem(self, problem: GroupedProblem, smem: int) -> "GroupedConfig":
-        bits = problem.storage.bits + (problem.storage.bits < 16)  # Scales come in whole copies.
+        bits = problem.storage.bits + (problem.storage.bits % 4 > 0)  # Scales come in whole copies.
         stage = self.tile_k * (2 * self.tile_m + self.slots * self.tile_n * bits / 8)
         others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * STAGED * STRIP
         free = smem // self.blocks_per_sm - others
@@ -281,13 +287,20 @@ def choose_sm80(problem: GroupedProblem) -> GroupedConfig:
 
 
 def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
-    """Two blocks on an SM hide each other's unpacking. Few tiles are made narrow, to fill all."""
+    """Two blocks on an SM hide each other's unpacking. Few tiles are made narrow, to fill all.
+
+    A deep stage reads longer runs of each quantised column, which memory serves faster.
+    """
     wide_tiles = min(problem.groups, problem.rows) * pl.cdiv(problem.n, 2 * STRIP)
     slots = problem.matrices if wide_tiles < 2 * gpu.sm_count() else 2
-    chunks = 1 if problem.storage.bits == 16 else 2
-    config = GroupedConfig(_one_height(problem), 1, chunks, slots=slots)
-    two, one = (replace(config, blocks_per_sm=n).within_smem(problem, smem) for n in (2, 1))
-    return two if two.stages >= 3 else one
+    config = GroupedConfig(
+        _one_height(problem), 1, 1 if problem.storage.bits == 16 else 2, slots=slots
+    )
+    deeper = (
+        [] if problem.storage.bits == 16 else [replace(config, chunks=4, slots=problem.matrices)]
+    )
+    twos = (replace(x, blocks_per_sm=2).within_smem(problem, smem) for x in (*deeper, config))
+    return next((x for x in twos if x.stages >= 3), config.within_smem(problem, smem))
 
 
 def _one_height(problem: GroupedProblem) -> tuple[int]:

@@ -39,7 +39,6 @@ from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
 from pallas_ops.runtime import gpu
 from pallas_ops.runtime.op import Kernel, Objection, tensor_core_kernels
 
-LAGS = True
 MAX_GROUPS = 2048
 
 
@@ -243,18 +242,12 @@ class _Block:
                 if x.scales is not None:
                     block = jnp.minimum(lax.div(first, ATOM) + chunk, x.scales.shape[0] - 1)
                     gather.start_word_gather(x.scales, (block, own), x_scales.at[stage, chunk])
-            if self._lag is None:
-                pipeline.producer_commit_gathers(step)
-            else:
-                gather.finish_gathers(pending=self._lag)
-                pl.when(step >= self._lag)(lambda: pipeline.producer_commit(step - self._lag))
+            pipeline.producer_commit_gathers(step)
 
         return end
 
     def finish_producing(self, steps: Array) -> None:
         gather.finish_gathers(pending=0)  # A thread must outlive its copies.
-        if self._lag is not None:
-            pl.loop(jnp.maximum(steps - self._lag, 0), steps)(self.shared.pipeline.producer_commit)
         self.shared.pipeline.producer_tail(steps)
 
     def consume(
@@ -291,11 +284,6 @@ class _Block:
         else:
             is_swizzled = not isinstance(self.weights.format, Packed)
             copies.start_copy(ref, window, views[-1], is_swizzled=is_swizzled)
-
-    @property
-    def _lag(self) -> Any:
-        """For `wgmma`, gathers are fenced this many steps late. Later, they would never land."""
-        return self.config.stages - 2 if self.has_wgmma and LAGS else None
 
     def _steps(self, tile: GroupedTile) -> Array:
         """Counts the steps of a tile, of which the rows that no group has take none."""

@@ -24,7 +24,6 @@ from pallas_ops.mosaic.launch import ceil_div, persistent_blocks, split_index
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 
-PERSISTS = True
 _BAND = 8  # This many tiles of tokens go through the columns together, so that they stay in L2.
 
 
@@ -64,7 +63,7 @@ class DenseScheduler:
     def of(cls, problem: Problem, config: Config) -> Self:
         """Partial sums have one buffer, so their blocks take one tile."""
         tiles = math.prod(config.tiles(problem))
-        persists = PERSISTS and config.partials == 1 and config.tile_m > FEW_TOKENS
+        persists = config.partials == 1 and config.tile_m > FEW_TOKENS
         return cls(problem, config, persistent_blocks(tiles) if persists else tiles)
 
     def each_tile(self, block: Array, run: Callable[[DenseTile], None]) -> Array | int:

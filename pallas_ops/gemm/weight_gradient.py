@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.formats.base import padded
-from pallas_ops.mosaic import gather, indexed, sm90, tma
+from pallas_ops.mosaic import gather, indexed, offsets, sm90, tma
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import (
     ceil_div,
@@ -56,8 +56,7 @@ def refuses(x: Array, dy: Array, group_sizes: Array) -> str | None:
 
 def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: Array) -> Array:
     (rows, k), n = x.shape[-2:], dy.shape[-1]
-    ends = group_ends(group_sizes.reshape(-1, group_sizes.shape[-1]), rows)
-    edges = jnp.pad(ends, [(0, 0), (1, 0)]) + rows * jnp.arange(len(ends))[:, None]
+    groups, edges = group_sizes.shape[-1], _edges(group_sizes, rows)
     x, dy = padded(x.reshape(-1, k), ATOM), padded(dy.reshape(-1, n), ATOM)
     consumers, down = _in_parts(dy, 2)
     chunks, across = _in_parts(x, _MOST_CHUNKS if has_wgmma else 2)
@@ -65,12 +64,14 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
     blocks = persistent_blocks(tiles)
 
     def kernel(block: Array, inputs: Any, result: Ref, pipeline: Pipeline, staged: Any) -> None:
-        (x, dy, starts, stops), warpgroup = inputs, warpgroup_index()
+        (x, dy, edges), warpgroup = inputs, warpgroup_index()
 
         def each_tile(visit: Callable[[_Tile], None]) -> Array:
             def wave(i: Array, step: Array) -> Array:
                 group, number = split_index(i * blocks + block, down * across)
-                tile = _Tile(group, *split_index(number, across), starts[group], stops[group], step)
+                item, own = split_index(group, groups)
+                start, stop = (item * rows + edges[item, own + j] for j in (0, 1))
+                tile = _Tile(group, *split_index(number, across), start, stop, step)
                 visit(tile)
                 return step + tile.steps
 
@@ -106,7 +107,7 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
         "grouped_matmul_backward",
         kernel,
         blocks=blocks,
-        inputs=(x, dy, edges[:, :-1].ravel(), edges[:, 1:].ravel()),
+        inputs=(x, dy, edges),
         result_types=jax.ShapeDtypeStruct(
             (group_sizes.size * dy.shape[1], across, chunks * ATOM), x.dtype
         ),
@@ -118,6 +119,14 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
         warpgroups=consumers + 1,
     )
     return result.reshape(*group_sizes.shape, -1, x.shape[1])[..., :n, :k]
+
+
+def _edges(group_sizes: Array, rows: int) -> Array:
+    """Where each item's groups start, and where its last ends."""
+    sizes = group_sizes.reshape(-1, group_sizes.shape[-1])
+    if sizes.shape[1] * rows >= 2**31:
+        return jnp.pad(group_ends(sizes, rows), [(0, 0), (1, 0)])
+    return jnp.minimum(offsets.running_sums(sizes.clip(0, rows)), rows)
 
 
 def _in_parts(x: Array, most: int) -> tuple[int, int]:

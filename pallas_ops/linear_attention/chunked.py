@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.linear_attention.scheduler import Chunks, Runs
 from pallas_ops.linear_attention.solve import Solved, chunk_rows, solve, with_keys
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import copies, gather, indexed, sm90, tma
+from pallas_ops.mosaic import copies, gather, indexed, offsets, sm90, tma
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
@@ -52,7 +52,7 @@ def update(cores: Cores, tokens: Tokens, runs: Runs, results: Sequence[Array]) -
     ) -> None:
         (tokens, solved, runs, first_chunks), (index, part) = inputs, split_index(block, parts)
         number, head = split_index(index, heads)
-        run, column = runs.at(number), head * tokens.value_dim + part * ATOM
+        run, column = Runs.read(runs, number), head * tokens.value_dim + part * ATOM
         steps = ceil_div(run.length, CHUNK)
 
         def rows(step: Array) -> list[Array]:
@@ -103,7 +103,7 @@ def update(cores: Cores, tokens: Tokens, runs: Runs, results: Sequence[Array]) -
         "delta_rule_chunked",
         kernel,
         blocks=len(counts) * heads * parts,
-        inputs=(tokens, solved, runs, counts.cumsum() - counts),
+        inputs=(tokens, solved, runs.as_table(), offsets.running_sums(counts)),
         updated=results,
         shared=[_pipeline(tokens), plgpu.SMEM((CHUNK, ATOM), tokens.v.dtype)],
         gives_layouts=True,

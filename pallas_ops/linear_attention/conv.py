@@ -15,8 +15,8 @@ from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 
-_BYTES = 16
-_CHUNK, _AT_ONCE, _MOST_TAPS = 32, 4, 8
+_CHUNK, _AT_ONCE, _MOST_TAPS = 64, 8, 8
+_CHANNELS = 4  # Of a thread. With more, too few blocks fit an SM.
 
 type _Token = Sequence[Register]
 """A thread's channels of one token."""
@@ -46,12 +46,12 @@ def causal_conv1d(
     runs, kept = Runs.of(cu_seqlens, x.shape[-2], state.shape[-3], slots, fresh), taps - 1
     counts = jnp.maximum(ceil_div(runs.length, _CHUNK), 1)
     chunks = Chunks.of(counts, _CHUNK, len(rows) // _CHUNK + len(counts))
-    vector = math.gcd(channels, _BYTES // x.dtype.itemsize)
+    vector = math.gcd(channels, _CHANNELS)
     across = pl.cdiv(channels, THREADS * vector)
 
     def kernel(block: Array, inputs: Any, y: Ref, state: Ref) -> None:
         (x, weight, bias, runs, chunks), (number, part) = inputs, split_index(block, across)
-        run, first = runs.at(chunks.run[number]), chunks.position[number]
+        run, first = Runs.read(runs, chunks.run[number]), chunks.position[number]
         own = (part * THREADS + thread_index()) * vector
         exists, channel = own < channels, jnp.minimum(own, channels - vector)
         slot, count = jnp.maximum(run.slot, 0), jnp.clip(run.length - first, 0, _CHUNK)
@@ -106,7 +106,7 @@ def causal_conv1d(
         "causal_conv1d",
         kernel,
         blocks=len(chunks.run) * across,
-        inputs=(rows, weight.ravel(), bias, runs, chunks),
+        inputs=(rows, weight.ravel(), bias, runs.as_table(), chunks),
         updated=(lax.empty(rows.shape, x.dtype), state.reshape(-1, channels * kept)),
         by_thread=True,
     )

@@ -13,13 +13,13 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.linear_attention.scheduler import Runs
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import sm80, threads
-from pallas_ops.mosaic.launch import launch_in_place, split_index, warpgroup_index
+from pallas_ops.mosaic import sm80, streaming, threads
+from pallas_ops.mosaic.launch import launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import Register
+from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.tma import ATOM
 
-TOGETHER = 1
+AHEAD = 0
 _RUN = 4
 
 type _State = list[list[Register]]
@@ -29,13 +29,11 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
     """Writes the runs' rows of the output, and their states."""
     heads, parts, height = tokens.heads, tokens.value_dim // ATOM, tokens.dim // 8
     blocks = len(runs.start) * heads * parts
-    together = TOGETHER if blocks > 1000 else 1
 
     def kernel(block: Array, inputs: Any, out: Ref, pools: Ref) -> None:
-        block = block * together + warpgroup_index() if together > 1 else block
         (tokens, runs), (index, part) = inputs, split_index(block, parts)
         (number, head), (eighth, quarter) = split_index(index, heads), sm80.lane_coordinates()
-        run, top = runs.at(number), eighth * height
+        run, top = Runs.read(runs, number), eighth * height
         column = part * ATOM + 16 * threads.warp_index() + _RUN * quarter
         in_token = head * tokens.value_dim + column
 
@@ -55,6 +53,14 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
                 updated.append([decay * x + key * delta for x, key in zip(own, k, strict=True)])
             store(position, [q_scale * _dot(q, own) for own in updated])
             return updated
+
+        if AHEAD:
+            later = runs[2, jnp.minimum(number + pl.cdiv(AHEAD, heads * parts), runs.shape[1] - 1)]
+            row = jnp.minimum(thread_index(), tokens.dim - 1)
+            for first in 0, ATOM // 2:
+                streaming.prefetch_elements(
+                    pools.at[jnp.maximum(later, 0), head], [row, part * ATOM + first]
+                )
 
         @pl.when(run.writes_state)
         def _() -> None:
@@ -76,11 +82,10 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
     return launch_in_place(
         "delta_rule_recurrent",
         kernel,
-        blocks=blocks // together,
-        inputs=(tokens, runs),
+        blocks=blocks,
+        inputs=(tokens, runs.as_table()),
         updated=results,
         by_thread=True,
-        warpgroups=together if together > 1 else None,
     )
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_ops.references.attention import boundaries
+from pallas_ops.mosaic import offsets
+from pallas_ops.mosaic.refs import Ref
 
 
 class Runs(NamedTuple):
@@ -27,21 +28,20 @@ class Runs(NamedTuple):
         cls, cu_seqlens: Array, tokens: int, pool: int, slots: Array | None, fresh: Array | None
     ) -> Self:
         batch, count = math.prod(cu_seqlens.shape[:-1]), cu_seqlens.shape[-1] - 1
-        edges, bucket = (
-            boundaries(cu_seqlens.reshape(batch, -1), tokens),
-            jnp.arange(batch)[:, None],
-        )
-        own = jnp.arange(count)[None] if slots is None else slots.reshape(batch, count)
-        slot = jnp.where((own >= 0) & (own < pool), own + bucket * pool, -1)
-        is_fresh = jnp.zeros_like(slot) if fresh is None else fresh.reshape(batch, count)
-        around = [(0, 0), (1, 1)]
-        fields = (
-            edges[:, :-1] + bucket * tokens,
-            jnp.diff(edges),
-            jnp.pad(slot, around, constant_values=-1),
-            jnp.pad(is_fresh, around),
-        )
-        return cls(*(x.ravel().astype(jnp.int32) for x in fields))
+        start, stop, number = offsets.runs(cu_seqlens.reshape(batch, -1), tokens)
+        own = number % count if slots is None else slots.ravel()[number]
+        has_state = (number >= 0) & (own >= 0) & (own < pool)
+        slot = jnp.where(has_state, own + jnp.arange(batch)[:, None] * pool, -1)
+        is_fresh = jnp.zeros_like(slot) if fresh is None else fresh.ravel()[number]
+        return cls(*(x.ravel().astype(jnp.int32) for x in (start, stop - start, slot, is_fresh)))
+
+    def as_table(self) -> Array:
+        """One array takes one launch to compute."""
+        return jnp.stack(self)
+
+    @classmethod
+    def read(cls, table: Ref, index: Array) -> Self:
+        return cls(*(table[i, index] for i in range(len(cls._fields))))
 
     def at(self, index: Array) -> Self:
         return type(self)(*(field[index] for field in self))
@@ -65,7 +65,7 @@ class Chunks(NamedTuple):
     @classmethod
     def of(cls, counts: Array, size: int, most: int) -> Self:
         """Lists `counts` chunks of `size` tokens for each run, in `most` places."""
-        ends, number = counts.cumsum(), jnp.arange(most)
-        run = jnp.searchsorted(ends[:-1], number, side="right", method="scan_unrolled")
-        position = (number - (ends - counts)[run]) * size
-        return cls(run, jnp.where(number < ends[-1], position, 2**30))
+        firsts, number = offsets.running_sums(counts), jnp.arange(most)
+        method = "compare_all" if most * len(counts) <= offsets.FEW_PAIRS else "scan_unrolled"
+        run = jnp.searchsorted(firsts[1:-1], number, side="right", method=method)
+        return cls(run, jnp.where(number < firsts[-1], (number - firsts[run]) * size, 2**30))

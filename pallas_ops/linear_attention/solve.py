@@ -1,10 +1,9 @@
 """The work on a chunk of the delta rule that does not depend on the state, for all chunks at once.
 
-A warpgroup takes one head of one chunk. It multiplies q and k as they are stored, and
-applies their norms and the decays to the f32 products.
+A block is one warpgroup, and takes one head of one chunk. It multiplies q and k as they are stored,
+and applies their norms and the decays to the f32 products.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,14 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.linear_attention.tokens import Tokens
 from pallas_ops.mosaic import gather, indexed, sm90, threads, tma
 from pallas_ops.mosaic.cores import Cores, Start, Terms
-from pallas_ops.mosaic.launch import launch, split_index, warpgroup_index
+from pallas_ops.mosaic.launch import launch, split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.references.linear_attention import CHUNK
-from pallas_ops.runtime import compat, gpu
+from pallas_ops.runtime import compat
 
-TOGETHER = 4
 _SQUARE = CHUNK, CHUNK
 _LEAST_G = -100.0  # Its decay is already 0, and differences of sums of it stay accurate.
 
@@ -63,12 +61,8 @@ def solve(cores: Cores, tokens: Tokens, firsts: Array, counts: Array) -> Solved:
         for x in (tokens.g, tokens.beta)
     )
 
-    together = math.gcd(heads, TOGETHER if gpu.smem_bytes() > 2**17 + 2**16 else 2)
-
     def kernel(block: Array, inputs: Any, solved: Solved, shared: Any) -> None:
-        (tokens, firsts, counts, sums, beta), warpgroup = inputs, warpgroup_index()
-        q, k, norms, *buffers = (ref.at[warpgroup] for ref in shared)
-        block = block * together + warpgroup
+        (tokens, firsts, counts, sums, beta), (q, k, norms, *buffers) = inputs, shared
         number, head = split_index(block, heads)
 
         @pl.when(counts[number] > 0)
@@ -106,19 +100,16 @@ def solve(cores: Cores, tokens: Tokens, firsts: Array, counts: Array) -> Solved:
                 indexed.store_rows(solved.factors.at[4 * block + index], sm90.row_index(), factor)
 
     square = jax.ShapeDtypeStruct((len(g) * CHUNK, CHUNK), dtype)
-    heads_smem = tma.swizzled_smem((together, tokens.dim // ATOM, CHUNK, ATOM), dtype)
-    buffer = tma.swizzled_smem((together, *_SQUARE), jnp.float16)
+    heads_smem = tma.swizzled_smem((tokens.dim // ATOM, CHUNK, ATOM), dtype)
+    buffer = tma.swizzled_smem(_SQUARE, jnp.float16)
     return launch(
         "delta_rule_solve",
         kernel,
-        blocks=len(g) // together,
+        blocks=len(g),
         inputs=(tokens, firsts, counts, jnp.maximum(g, _LEAST_G).cumsum(1), beta),
         result_types=Solved(square, square, jax.ShapeDtypeStruct((4 * len(g), CHUNK), jnp.float32)),
-        shared=[
-            (heads_smem, heads_smem, plgpu.SMEM((together, CHUNK), jnp.float32), buffer, buffer)
-        ],
+        shared=[(heads_smem, heads_smem, plgpu.SMEM((CHUNK,), jnp.float32), buffer, buffer)],
         gives_layouts=True,
-        warpgroups=together,
     )
 
 

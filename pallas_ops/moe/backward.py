@@ -32,7 +32,9 @@ def _gradients(
     x, weights, ids, gate_up, down, experts, *biases = arrays
     k, width = ids.shape[-1], x.shape[-1]
     with choice.implementation(implementation):
-        counts, _, token, slot, expert = sort_by_expert(ids.reshape(-1, k) - experts[0], len(down))
+        counts, _, token, slot, expert = sort_by_expert(
+            ids.reshape(-1, k) - experts[0, 0], len(down)
+        )
     index, is_here = token * k + slot, expert >= 0
 
     def multiply(rows: Array, stack: Array) -> Array:

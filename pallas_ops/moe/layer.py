@@ -62,14 +62,14 @@ def fused_moe(
         hidden = (hidden * early.ravel().take(slots, mode="clip")[:, None]).astype(x.dtype)
         y, weights = project_down(hidden, fusion=Fusion()), weights / early
         if down_bias is not None:
-            bias = down_bias.take(ids.ravel() - experts[0], axis=0, mode="clip")
+            bias = down_bias.take(ids.ravel() - experts[0, 0], axis=0, mode="clip")
             y = (y.astype(jnp.float32) + bias * early.reshape(-1, 1)).astype(x.dtype)
     return _combine(Rows.like(x), y, weights, ids, experts)
 
 
 def _rows(ids: Array, experts: Array) -> Sequence[SortedRows | LoneRows]:
     """Returns the rows of each matmul. A static first expert is a constant, and takes no launch."""
-    k, first = ids.shape[-1], experts[:1]
+    k, first = ids.shape[-1], experts[0]
     if ids.size <= _UNSORTED * k:
         return [LoneRows(ids.ravel(), first, repeats) for repeats in (k, 1)]
     sizes, _, (sources, targets) = sort(
@@ -108,5 +108,5 @@ def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array)
     def tile(rows: int) -> Tile:
         return Tile.fit(1, min(width, THREADS * vector), vector=vector, lanes=THREADS)
 
-    job = RowMap(body, [Rows(y), Rows(weights), Rows(ids), Columns(experts[:1])], [result], tile)
+    job = RowMap(body, [Rows(y), Rows(weights), Rows(ids), Columns(experts[0])], [result], tile)
     return map_rows("moe_combine", Padding(None, (None,)), job)[0]

@@ -78,13 +78,7 @@ def start_gather(ref: Ref, rows: Sequence[Register], column: Array, target: Ref)
 
 
 def start_head_gather(
-    ref: Ref,
-    rows: Sequence[Register],
-    first: Array,
-    width: int,
-    target: Ref,
-    *,
-    is_read_once: bool = False,
+    ref: Ref, rows: Sequence[Register], first: Array, width: int, target: Ref
 ) -> None:
     """Starts copying the `width` columns from `first` on to `target`, `[chunks, tokens, ATOM]`.
 
@@ -103,23 +97,18 @@ def start_head_gather(
     run, itemsize = math.gcd(width, PIECE), ref.dtype.itemsize
     size = run * itemsize
     copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    copy, hint = (f"{copy}.L2::cache_hint", ", policy") if is_read_once else (copy, "")
     copy += PREFETCH
 
     def ptx(pass_: int) -> str:
         """`$0` is the row, `$1` the thread's first column in the head, and `$2` the target."""
         lines = ["{ .reg .pred none, skips; setp.lt.s32 none, $0, 0;"]
-        if is_read_once:
-            lines.append(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;")
         for chunk, part in np.ndindex(chunks, PIECE // run):
             column = chunk * ATOM + part * run
             place = 2 * chunk * tokens * ATOM + pass_ * _PASS_BYTES + part * size
             skips = "none" if (chunk + 1) * ATOM <= width else "skips"
             if skips == "skips":
                 lines.append(f"setp.ge.or.s32 skips, $1, {width - column}, none;")
-            lines.append(
-                f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips}{hint};"
-            )
+            lines.append(f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips};")
         return " ".join([*lines, "}"])
 
     tiles = plgpu.RefType(tma.swizzled(ATOM, target.dtype))
@@ -156,20 +145,6 @@ def start_word_gather(ref: Ref, place: Sequence[Array], target: Ref) -> None:
         run_ptx(ptx, "r,r,l", value_of(offset), *addresses)
 
     gather(ref, target, 4 * thread_index(), place)
-
-
-def prefetch_heads(ref: Ref, rows: Sequence[Register], first: Array, width: int) -> None:
-    """Has L2 fetch what `start_head_gather` will copy, which adds a stage to a short pipeline."""
-    line = 128 // ref.dtype.itemsize
-
-    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), [LAYOUT] * len(rows), LAYOUT))
-    def prefetch(_: Any, source: Any, rows: Any, column: Any) -> None:
-        for row in rows:
-            run_ptx("prefetch.global.L2 [$0];", "l", threads.address(source, [row, column]))
-
-    for start in () if gpu.is_simulated.value else range(0, width, 8 * line):
-        column = first + jnp.minimum(start + (thread_index() & 7) * line, width - 1)
-        prefetch(ref, [jnp.maximum(row, 0) for row in rows], column)
 
 
 def widen(target: Ref, stored: DTypeLike) -> None:

@@ -15,7 +15,6 @@ from pallas_ops.mosaic.refs import Barrier
 from pallas_ops.mosaic.registers import LAYOUT, THREADS, value_of
 from pallas_ops.runtime import compat, gpu
 
-BY_WARP = False
 _FIRST_NAMED_BARRIER = 10  # Mosaic GPU has the first ones, one for each warpgroup.
 
 
@@ -82,8 +81,6 @@ class Pipeline(NamedTuple):
         assert self.empty is not None
         if gpu.is_simulated.value:  # The interpreter cannot tell that the reads are over.
             plgpu.commit_smem()
-        elif BY_WARP:
-            return compat.arrive_by_warp(self.empty, self.stage(step))
         plgpu.barrier_arrive(self.empty.at[self.stage(step)])
 
 

@@ -94,24 +94,6 @@ def _lower_hold(_: Any, barriers: Any, index: Any) -> tuple[()]:
     return ()
 
 
-def arrive_by_warp(barriers: Any, index: Array) -> None:
-    """Arrives as `plgpu.barrier_arrive` does, but one lane counts for its whole warp."""
-    _arrive_p.bind(barriers, index)
-
-
-_arrive_p = Primitive("mbarrier_arrive_by_warp")
-_arrive_p.multiple_results = True
-_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
-
-
-@mosaic_lowering.register_lowering_rule(_arrive_p, mgpu.LoweringSemantics.Lane)
-def _lower_arrive(_: Any, barriers: Any, index: Any) -> tuple[()]:
-    mgpu.utils.warp_barrier()
-    leader = mgpu.utils.single_thread_predicate(mgpu.utils.ThreadSubset.WARP)
-    barriers[index.registers.item()].arrive(arrival_count=32, predicate=leader)
-    return ()
-
-
 def tiled_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:
     """A register layout whose last axis is the vector, from axes that may have a length of 1."""
     layout = mgpu.TiledLayout(

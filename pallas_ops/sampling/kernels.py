@@ -26,8 +26,10 @@ def _sampling_probs(logits: Array, *settings: Setting) -> Any:
     return _call(_SAMPLING, "sampling_probs", results, logits, *_complete(settings))
 
 
-def _sample(logits: Array, uniforms: Array, *settings: Setting) -> Any:
+def _sample(logits: Array, uniforms: Array, *settings: Any) -> Any:
     results = [_ints(logits.shape[:-1])]
+    if all(x is None for x in settings[1:]):
+        return _call(_SAMPLING, "sample_unfiltered", results, logits, uniforms, settings[0])
     return _call(_SAMPLING, "sample", results, logits, uniforms, *_complete(settings))
 
 

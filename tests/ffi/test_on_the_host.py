@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 
+import pallas_ops as po
 from pallas_ops.check.cases import CASES, FIRST_CASES
 from pallas_ops.ffi import library
 from pallas_ops.runtime import choice
@@ -78,6 +79,13 @@ def test_a_verifier_matches_its_reference(case):
 @each(CASES, lambda case: case.kernel == "cuda" and "logits" in case.types(1), is_slow=is_large)
 def test_an_op_on_logits_matches_its_reference(case):
     assert case.error(*both(case, case.draw(21))) <= 1
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_no_filter_draws_what_filters_that_are_off_do(temperature):
+    logits = np.stack(list(filters.hard_rows(2100, np.float32).values()))
+    draw = functools.partial(po.sample, jax.random.key(0), logits, temperature=temperature)
+    assert_same_bits(draw(implementation="cuda"), draw(top_k=0, implementation="cuda"))
 
 
 def test_log_probabilities_of_hard_rows():

@@ -40,7 +40,7 @@ def assert_clean(tool, kernels, job):
 
 @pytest.mark.parametrize("tool", SUMMARIES)
 def test_the_cuda_kernels(tool):
-    assert_clean(tool, "filter_and_draw|penalties|logprobs|verify_|marlin_repack", "cuda")
+    assert_clean(tool, "draw|penalties|logprobs|verify_|marlin_repack", "cuda")
 
 
 @pytest.mark.parametrize("op", sorted({long.case.op.__name__ for long in LONG}))

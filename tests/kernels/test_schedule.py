@@ -22,7 +22,7 @@ from pallas_ops.runtime import gpu
 @pytest.fixture(params=["masked reductions", "sorts"])
 def either_way(request, monkeypatch):
     if request.param == "sorts":
-        monkeypatch.setattr(tiling, "_FEW", 0)
+        monkeypatch.setattr("pallas_ops.mosaic.offsets.FEW_PAIRS", 0)
 
 
 def listed(tiles):

@@ -25,8 +25,6 @@ from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
 
-WIDEST = 256
-
 
 class ContiguousLoader(NamedTuple):
     """The three pipelines. A stage of Q or K is `[chunks, rows, ATOM]`, and one of V a matrix."""
@@ -61,9 +59,9 @@ class ContiguousLoader(NamedTuple):
         return [Helper(32, cls._produce), *[Helper(64, cls._rotate)] * rotates]
 
     def values(self, config: Config, step: Array, consumer: Array, live: Array) -> list[Ref]:
-        # One instruction may name no more registers than a thread starts with.
+        """One `wgmma` may name no more registers than a thread starts with. Rope leaves fewer."""
         tile, width = fixups.cleared(self.v.tile(step), live), config.width
-        most = ATOM if not config.has_wgmma else WIDEST if self.k.fixed is None else 128
+        most = ATOM if not config.has_wgmma else width if self.k.fixed is None else 128
         parts = [slice(i, min(i + most, width)) for i in range(0, width, most)]
         return [(tile if gpu.is_simulated.value else tile.at)[:, part] for part in parts]
 

@@ -25,8 +25,6 @@ from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.tma import ATOM
 
-EVICT = AHEAD = False
-
 
 @dataclass(frozen=True)
 class PagedLayout:
@@ -124,11 +122,8 @@ class PagedLoader(NamedTuple):
         tile_m, tile_n = scheduler.config.tile_m, scheduler.config.tile_n
 
         def load(stream: Stream, step: Array, ref: Ref, rows: Any, head: Any, dim: int) -> None:
-            if AHEAD and stream is not self.q:
-                gather.prefetch_heads(ref, rows, head * dim, dim)
             stream.pipeline.producer_acquire(step)
-            target, once = stream.tile(step), EVICT and gqa.rows <= tile_m
-            gather.start_head_gather(ref, rows, head * dim, dim, target, is_read_once=once)
+            gather.start_head_gather(ref, rows, head * dim, dim, stream.tile(step))
             stream.pipeline.producer_commit_gathers(step)
 
         def visit(work: WorkTile) -> None:

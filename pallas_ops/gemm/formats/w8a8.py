@@ -66,7 +66,7 @@ class W8A8(TiledHalf):
 
     @property
     def storage(self) -> Storage:
-        return Storage(bits=16, most_k=256, most_sums=224)
+        return Storage(bits=16, most_k=256, most_sums=192)
 
     def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
         return tma.with_fp8_view(tma.swizzled_smem(shape, dtype))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -54,7 +55,7 @@ def _layer_axes(
     i = "I" if is_split else "_"
     matrices = f"{signature(gate_up, 'E', i, '_')}, {signature([down], 'E', '_', i)}"
     biases = ", ".join([f"E{i}"] * len(others[1] or [None]))
-    return f"...h, ...k, ...k, {matrices}, E, {biases}, Eh+ -> ...h"
+    return f"...h, ...k, ...k, {matrices}, E_, {biases}, Eh+ -> ...h"
 
 
 _FUSED_MOE = Op(
@@ -121,7 +122,8 @@ def fused_moe(
         first,
         second,
         # Sharding the experts shards these too, which tells each device where its own begin.
-        offset + jnp.arange(count, dtype=jnp.int32),
+        # As a constant with one axis, they would take a launch, since XLA makes that an iota.
+        offset + np.arange(count, dtype=np.int32)[:, None],
         arguments.biases(check, "gate_up_bias", gate_up_bias, first),
         None if down_bias is None else check.floats("down_bias", down_bias, shape=(count, width)),
         **options,

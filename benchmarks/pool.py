@@ -25,7 +25,8 @@ type Load = Callable[[], Sequence[Workload]]
 
 def run(load: Load, processes: int, other_checkout: Path | None = None) -> list[Record]:
     """Returns a record for each workload, including those whose process died."""
-    workloads, records = load(), {}
+    workloads = load()
+    records: dict[int, Record] = {}
     for is_wall in False, True:
         own = [i for i, workload in enumerate(workloads) if workload.clock.is_wall == is_wall]
         settings = {} if is_wall else _KEEP_NO_MEMORY
@@ -34,7 +35,8 @@ def run(load: Load, processes: int, other_checkout: Path | None = None) -> list[
 
 
 def _share_out(numbers: Sequence[int], processes: int, *arguments: Any) -> dict[int, Record]:
-    context, workers, records = multiprocessing.get_context("spawn"), [], {}
+    context, workers = multiprocessing.get_context("spawn"), []
+    records: dict[int, Record] = {}
     taken = context.Value("i", 0)
     for _ in numbers[:processes]:
         ours, theirs = context.Pipe()
@@ -83,6 +85,6 @@ def _work(
         faulthandler.dump_traceback_later(_PATIENCE, exit=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        other = other_checkout and baseline.load(other_checkout, Path(scratch))
+        other = baseline.load(other_checkout, Path(scratch)) if other_checkout else None
         records = runner.run(claimed(), other, wait_for_the_gpu)
     pipe.send(dict(zip(own, records, strict=True)))

@@ -22,12 +22,14 @@ def _delta_rule(label: str, lengths: Sequence[int], targets: Mapping[str, float]
         inputs = cases.recurring(rows, _HEADS, _DIM, sequences=len(lengths))
         return inputs | {"cu_seqlens": fixed(np.cumsum([0, *lengths]))}
 
+    case, states = Case(po.gated_delta_rule, label, arguments), len(lengths) * _HEADS[1] * _DIM**2
+    tokens = sum(lengths) * 2 * sum(_HEADS) * _DIM
     return OpWorkload(
-        Case(po.gated_delta_rule, label, arguments),
+        case,
         int(sum(lengths)),
         targets,
         peers=[Peer("fla", "fla", "gated_delta_rule")],
-        bytes_moved=2 * len(lengths) * _HEADS[1] * _DIM * _DIM * 4 if COPY in targets else None,
+        bytes_moved=2 * 4 * states + 2 * tokens if COPY in targets else None,
         clock=timing.SCHEDULED,
         reference=XLA,
     )

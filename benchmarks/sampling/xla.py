@@ -110,8 +110,10 @@ def _penalise_in_place(
 def _logprobs(find: Any, logits: Array, tokens: Array, top: int) -> list[Array]:
     own, total = _entry(logits, tokens), jax.nn.logsumexp(logits, -1)
     results = [own - total, (logits >= own[:, None]).sum(-1)]
-    best, ids = find(logits, top) if top else (None, None)
-    return results if best is None else [*results, best - total[:, None], ids]
+    if not top:
+        return results
+    best, ids = find(logits, top)
+    return [*results, best - total[:, None], ids]
 
 
 def _two_level_top_k(logits: Array, k: int) -> tuple[Array, Array]:

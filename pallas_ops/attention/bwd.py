@@ -165,7 +165,7 @@ class _Loader(NamedTuple):
             return Pipeline.scratch(smem, stages, arrivals=1, consumers=config.consumers)
 
         return cls(
-            pipeline(1, config.tile_m, False),
+            pipeline(config.q_stages, config.tile_m, False),
             pipeline(stages, config.tile_n, config.has_wgmma),
             plgpu.SMEM((stages, 2, config.tile_n), jnp.float32) if side.stats is None else None,
         )
@@ -248,7 +248,9 @@ class _Consumer:
         def start_products(which: int, acc: sm90.Accumulator) -> int:
             [own], streamed = self.loader.own.smem[which], pipeline.smem[which][0].at[stage]
             for chunk in range(own.shape[1]):
-                left = own.at[0, chunk, pl.ds(self.index * MMA_M, MMA_M)]
+                left = own.at[
+                    self.loader.own.stage(work.q_step), chunk, pl.ds(self.index * MMA_M, MMA_M)
+                ]
                 acc.mma(left, streamed.at[chunk].transpose((1, 0)))
             return own.shape[1]
 
@@ -276,7 +278,7 @@ class _Consumer:
                 start_sum(0, self.variant.pull_back(d_logits, scores), totals[0])
             return [acc.read() for acc in totals.values()]
 
-        starts = [zeros.shape, *sums, *([-stat(1)] if 0 in self.wanted else [])]
+        starts: list[Any] = [zeros.shape, *sums, *([-stat(1)] if 0 in self.wanted else [])]
         sums = Cores(self.config.has_wgmma).with_accumulators(starts, step)
         pipeline.consumer_release(work.kv_step + i)
         return sums

@@ -65,22 +65,21 @@ class Config:
         config = cls.for_heads(dim, value_dim)
         if mask.left is not None and mask.right is not None and mask.left + mask.right < _NARROW:
             return config
-        if config.consumers == 3:
-            config = replace(config, takes_turns=True)
-            return config if rotates else replace(config, tile_n=128, kv_stages=4)
+        if config.consumers == 3 and not rotates:
+            config = replace(config, tile_n=128, kv_stages=4)
         if config.qk_chunks == 3 and config.v_chunks <= 2 and not rotates:
-            return replace(config, tile_n=128, staged_chunks=1)
-        return config
+            config = replace(config, tile_n=128, staged_chunks=1)
+        return replace(config, takes_turns=config.v_chunks <= 2)
 
     @classmethod
-    def for_pages(cls, dim: int, value_dim: int, rows: int) -> Self:
-        """When a sequence has few `rows`, one consumer takes them, behind a deep pipeline."""
+    def for_pages(cls, dim: int, value_dim: int, rows: int, *, is_fp8: bool) -> Self:
+        """When a sequence has few `rows`, one consumer takes them, with some 96 KiB in flight."""
         config = cls.for_heads(dim, value_dim)
         if rows > MMA_M:
-            return replace(config, takes_turns=config.q_stages > 1)
+            return replace(config, takes_turns=config.consumers == 3)
         chunks = config.qk_chunks + config.v_chunks
         config = replace(config, consumers=1, tile_n=128 if chunks == 2 else 64)
-        return config._deepened(chunks)
+        return config._deepened(chunks, most=6 if is_fp8 else 3)
 
     @classmethod
     def for_latents(cls, dim: int, rank: int) -> Self:
@@ -114,7 +113,12 @@ class Config:
         consumers = 2 if has_wgmma and sum(chunks) <= 6 else 1
         config = cls(sum(chunks), 0, consumers, 64, 1, 2, overlaps=False, has_wgmma=has_wgmma)
         sizes = (64,) if has_wgmma else (64, 32, 16) if summed <= 2 else (32, 16)
-        config = config._with_two_stages(sizes, sum(chunks))
+        roomy = replace(config, q_stages=2)._deepened(sum(chunks))
+        config = (
+            roomy
+            if has_wgmma and roomy.kv_stages > 2
+            else config._with_two_stages(sizes, sum(chunks))
+        )
         return replace(config, kv_stages=min(config.kv_stages, 4), takes_turns=has_wgmma)
 
     @property
@@ -145,9 +149,9 @@ class Config:
         fitted = [replace(self, tile_n=tile_n)._deepened(kv_chunks) for tile_n in sizes]
         return next((config for config in fitted if config.kv_stages > 1), fitted[-1])
 
-    def _deepened(self, kv_chunks: int) -> Self:
-        """With as many stages of `kv_chunks` as shared memory holds beside Q, up to six."""
+    def _deepened(self, kv_chunks: int, most: int = 6) -> Self:
+        """With as many stages of `kv_chunks` as shared memory holds beside Q, up to `most`."""
         smem = gpu.smem_bytes(gpu.HOPPER if self.has_wgmma else None)
         rows = (smem - _SMALL_BUFFERS) // (2 * ATOM)
         free = rows - self.q_stages * self.qk_chunks * self.tile_m
-        return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), 6))
+        return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), most))

@@ -67,12 +67,14 @@ class Consumer:
             self.config.width,
         )
 
+        sink = self._sink(own)  # Now, so that the mainloop hides the wait.
+
         def attend() -> None:
             operands = _Operands(self, own)
             serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma))
             loop = mainloop if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
-            self._finish(own, *results)
+            self._finish(own, sink, *results)
 
         def idle() -> None:
             pl.when(work.steps > 0)(lambda: self.loader.q.release(work.q_step))
@@ -80,7 +82,7 @@ class Consumer:
             @pl.when(tile.row < tile.row_stop)
             def _() -> None:
                 softmax = WarpgroupSoftmax.empty().summed_over_quad()
-                self._finish(own, softmax, sm90.filled((MMA_M, width), 0))
+                self._finish(own, sink, softmax, sm90.filled((MMA_M, width), 0))
 
         self._skip(work, 0, start)
         pl.when(work.steps > 0)(lambda: self.loader.q.wait(work.q_step))
@@ -96,12 +98,18 @@ class Consumer:
                 stream.wait(step)
                 stream.release(step)
 
-    def _finish(self, work: WorkTile, softmax: WarpgroupSoftmax, acc: Array) -> None:
-        sink, group = None, self.scheduler.group
-        if self.variant.sinks is not None:
-            heads = work.head * group + lax.rem(work.tile.row + sm90.row_index(), group)
-            sink = work.tile.sink(indexed.load_values(self.variant.sinks, heads))
-        self.store(self.index, work, *softmax.finish(acc, self.variant, sink))
+    def _sink(self, work: WorkTile) -> Array | None:
+        if self.variant.sinks is None:
+            return None
+        group = self.scheduler.group
+        heads = work.head * group + lax.rem(work.tile.row + sm90.row_index(), group)
+        return indexed.load_values(self.variant.sinks, heads)
+
+    def _finish(
+        self, work: WorkTile, sink: Array | None, softmax: WarpgroupSoftmax, acc: Array
+    ) -> None:
+        own = None if sink is None else work.tile.sink(sink)
+        self.store(self.index, work, *softmax.finish(acc, self.variant, own))
 
 
 @dataclass(frozen=True)

@@ -23,5 +23,6 @@ def attend_paged(problem: paged.Problem) -> list[Array]:
     dims = problem.sources.q.shape[1], problem.value_dim
     if problem.is_latent:
         return persistent.attend_paged("mla_attention", problem, Config.for_latents(*dims))
-    config = Config.for_pages(*dims, problem.gqa.rows)
+    is_fp8 = any(cache.dtype.itemsize == 1 for cache in problem.sources.caches)
+    config = Config.for_pages(*dims, problem.gqa.rows, is_fp8=is_fp8)
     return persistent.attend_paged("paged_attention", problem, config)

@@ -31,7 +31,6 @@ from pallas_ops.mosaic.threads import LANES, WARPS
 FEWEST_KEYS, MOST_SPLITS = 128, 64
 """With fewer keys in a split, or more splits, combining takes longer than splitting saves."""
 
-JITTER = 0
 _SLACK = 1 + 1 / 16  # A tile that is only just over its share is not worth splitting.
 _SHORT = 1024  # Keys. Many tiles this short are not worth the launch that would combine them.
 _RUN = 4  # The columns that a lane combines.
@@ -104,12 +103,12 @@ class SplitKV:
     def _mixed(self, tile: QueryTile, steps: Array, short: Array) -> Array:
         """Scatters the decoding steps of a mixed batch among the prompts' tiles of like length.
 
-        The ones then wait for memory while the others multiply. Only `short` tiles move, which
+        Some SMs then wait for memory while the others multiply. Only `short` tiles move, which
         come after every split.
         """
-        if self.tile_m <= MMA_M or not JITTER:
+        if self.tile_m <= MMA_M:
             return steps
-        scattered = steps * (16 - JITTER // 2 + 5 * jnp.arange(len(steps)) % JITTER) // 16
+        scattered = steps * (8 + 5 * jnp.arange(len(steps)) % 16) // 16
         is_moved = (tile.row_stop - tile.row <= MMA_M) & (steps <= short)
         return jnp.where(is_moved, jnp.minimum(scattered, short), steps)
 

@@ -75,6 +75,7 @@ class Case:
       kernel: The kind of kernel that the op has.
       has_ties: Whether rounding can tip a whole row, as it does a draw that lies on a boundary.
       rounds_weights: Whether the kernel rounds weights that it computes to half, as a softmax's.
+      is_recurrent: Whether it also rounds a state, its last result, each time that it reads it.
     """
 
     op: Callable[..., Any]
@@ -83,6 +84,7 @@ class Case:
     kernel: str = "pallas"
     has_ties: bool = False
     rounds_weights: bool = False
+    is_recurrent: bool = False
 
     def __str__(self) -> str:
         return f"{self.op.__name__} {self.label}".strip()
@@ -97,6 +99,8 @@ class Case:
 
     def error(self, got: Any, want: Any) -> float:
         """How far a kernel's results are from the reference's, as a fraction of the tolerance."""
+        if self.is_recurrent:
+            return compare.error_of_recurrence(got, want)
         if self.rounds_weights:
             return compare.error_of_averages(got, want)
         return (compare.error_but_for_ties if self.has_ties else compare.error)(got, want)

@@ -37,12 +37,8 @@ def error_of_averages(got: Any, want: Any) -> float:
 
     By relative norm, the first array may be off by 0.4%, and a row of it by 1% of the larger of its
     own norm and the typical one. A log-sum-exp may be off by 0.001, for keys that were rounded too.
-    A recurrent state may follow in its place. It is rounded too as it is read, so both may then be
-    off by twice as much.
     """
     (out, *lse), (want_out, *want_lse) = jax.tree.leaves(got), jax.tree.leaves(want)
-    if lse and lse[0].ndim > out.ndim:
-        return max(map(error_of_averages, got, want)) / 2
     if (out.shape, out.dtype) != (want_out.shape, want_out.dtype):
         return np.inf
     for a, b in zip(lse, want_lse, strict=True):
@@ -55,6 +51,11 @@ def error_of_averages(got: Any, want: Any) -> float:
     tiny = np.finfo(np.float32).tiny
     by_row = off / (0.01 * np.maximum(size, size.mean()) + tiny)
     return float(by_row.max(initial=np.linalg.norm(off) / (0.004 * np.linalg.norm(size) + tiny)))
+
+
+def error_of_recurrence(got: Any, want: Any) -> float:
+    """`error_of_averages` for an output and a state. The state is rounded too, which doubles it."""
+    return max(map(error_of_averages, got, want)) / 2
 
 
 def _array_error(got: np.ndarray, want: np.ndarray) -> float:

@@ -185,12 +185,7 @@ def _cycles(problem: Problem, config: Config) -> float:
     first_copy = _stage_bytes(problem, config) / 28
     from_l2 = (_stage_bytes(problem, config) / 48 + 325) * (problem.m > 128)
     sending = 18 * config.tile_m * config.all_strips * config.partials * (config.split_k > 1)
-    block = (
-        2100
-        + first_copy
-        + config.steps(problem) * max(arithmetic, memory, from_l2)
-        + sending
-    )
+    block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory, from_l2) + sending
     return pl.cdiv(blocks, at_once) * block
 
 
@@ -272,8 +267,8 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
         return _for_few_rows(problem, smem)
     if is_small:
         return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem, smem)
-    heights, chunks = ((64, 96, 128, 144), 1) if is_half else ((64, 128), 2)
-    heights = tuple(sorted({min(height, problem.storage.most_sums // 2) for height in heights}))
+    usual, chunks = ([64, 96, 128, 144], 1) if is_half else ([64, 128], 2)
+    heights = tuple(sorted({min(height, problem.storage.most_sums // 2) for height in usual}))
     return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem, smem)
 
 
@@ -300,7 +295,8 @@ def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
         [] if problem.storage.bits == 16 else [replace(config, chunks=4, slots=problem.matrices)]
     )
     twos = (replace(x, blocks_per_sm=2).within_smem(problem, smem) for x in (*deeper, config))
-    return next((x for x in twos if x.stages >= 3), config.within_smem(problem, smem))
+    fitting = (x for x in twos if x.stages >= (2 if x.chunks == 4 else 3))
+    return next(fitting, config.within_smem(problem, smem))
 
 
 def _one_height(problem: GroupedProblem) -> tuple[int]:

@@ -37,7 +37,8 @@ def gemm(x: Tokens, weights: Weights, fusion: Fusion, eps: float | None) -> Arra
 
     With `eps`, the weights hold that of an RMSNorm too, through which `x` passes first.
     """
-    problem = Problem(*x.values.shape, weights.columns, *weights.storage, weights.matrices, eps)
+    m, k = x.values.shape
+    problem = Problem(m, k, weights.columns, *weights.storage, weights.matrices, eps)
     x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
     config = configs.choose(problem)
 

@@ -43,7 +43,7 @@ def mainloop(
     pipeline, first = operands.pipeline, operands.first_step
     runs_on = pipeline.stages >= _DEEP and not isinstance(operands.weights.format, Packed)
 
-    def release_before(step: Array, pending: int) -> None:
+    def release_before(step: Array | int, pending: int) -> None:
         plgpu.wgmma_wait(pending)
         pl.when(step > first)(lambda: pipeline.consumer_release(step - 1))
 

@@ -46,13 +46,11 @@ def recurring(
 CASES = (
     Case(causal_conv1d, "256 bf16", lambda n: convolved(n, 256)),
     Case(causal_conv1d, "1030 f16, bias", lambda n: convolved(n, 1030, F16, 3, bias=normal(1030))),
-    Case(
-        gated_delta_rule, "2/2 x 64 bf16", lambda n: recurring(n, (2, 2), 64), rounds_weights=True
-    ),
+    Case(gated_delta_rule, "2/2 x 64 bf16", lambda n: recurring(n, (2, 2), 64), is_recurrent=True),
     Case(
         gated_delta_rule,
         "1/2 x 128 f16",
         lambda n: recurring(n, (1, 2), 128, F16),
-        rounds_weights=True,
+        is_recurrent=True,
     ),
 )

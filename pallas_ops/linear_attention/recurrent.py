@@ -13,13 +13,12 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.linear_attention.scheduler import Runs
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import sm80, streaming, threads
+from pallas_ops.mosaic import sm80, threads
 from pallas_ops.mosaic.launch import launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import Register, thread_index
+from pallas_ops.mosaic.registers import Register
 from pallas_ops.mosaic.tma import ATOM
 
-AHEAD = 0
 _RUN = 4
 
 type _State = list[list[Register]]
@@ -53,14 +52,6 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
                 updated.append([decay * x + key * delta for x, key in zip(own, k, strict=True)])
             store(position, [q_scale * _dot(q, own) for own in updated])
             return updated
-
-        if AHEAD:
-            later = runs[2, jnp.minimum(number + pl.cdiv(AHEAD, heads * parts), runs.shape[1] - 1)]
-            row = jnp.minimum(thread_index(), tokens.dim - 1)
-            for first in 0, ATOM // 2:
-                streaming.prefetch_elements(
-                    pools.at[jnp.maximum(later, 0), head], [row, part * ATOM + first]
-                )
 
         @pl.when(run.writes_state)
         def _() -> None:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.mosaic import sm80, sm90, threads
 from pallas_ops.mosaic.refs import Ref
 
-type Start = Array | tuple[int, int]
+type Start = Array | tuple[int, ...]
 """An accumulator's first value, or its shape if that is zeros."""
 
 type Terms = Iterable[tuple[Array | Ref, Ref]]

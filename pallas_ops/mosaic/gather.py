@@ -41,7 +41,6 @@ PASS = 16
 PIECE = 8
 """A thread moves this many 16-bit values at once, so a row must have a multiple of them."""
 
-PREFETCH = ".L2::128B"
 _PASS_BYTES = 2 * PASS * ATOM
 _WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 
@@ -96,8 +95,7 @@ def start_head_gather(
 
     run, itemsize = math.gcd(width, PIECE), ref.dtype.itemsize
     size = run * itemsize
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    copy += PREFETCH
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
 
     def ptx(pass_: int) -> str:
         """`$0` is the row, `$1` the thread's first column in the head, and `$2` the target."""

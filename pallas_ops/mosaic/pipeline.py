@@ -4,6 +4,7 @@ Both sides count steps from 0, and step `i` uses stage `i % stages`. Each barrie
 phase, so every consumer must wait for every step, in order.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from jax import Array, lax
@@ -84,7 +85,8 @@ class Pipeline(NamedTuple):
         plgpu.barrier_arrive(self.empty.at[self.stage(step)])
 
 
-class Turns(NamedTuple):
+@dataclass(frozen=True)
+class Turns:
     """Ping-pong scheduling: consumer `index` of `count` starts its products only in its turn.
 
     One's softmax then runs during the others' products. All must take as many turns.

@@ -13,9 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import LAYOUT
 from pallas_ops.runtime import compat, gpu
 
 _LARGER_THAN_L2 = 2**26  # Bytes.
@@ -51,17 +49,6 @@ def prefetch(ref: Ref, layout: Any) -> None:
         compat.load_with(request, memref, layout.to_mgpu())
 
     hinted(ref)
-
-
-def prefetch_elements(ref: Ref, index: threads.Index) -> None:
-    """The same for the line that holds each thread's element."""
-
-    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), [LAYOUT] * ref.ndim))
-    def request(_: Any, memref: Any, index: Any) -> None:
-        threads.run_ptx("prefetch.global.L2 [$0];", "l", threads.address(memref, index))
-
-    if not gpu.is_simulated.value:
-        request(ref, list(map(threads.each, index)))
 
 
 def _load_register(register: Any, pointer: Any) -> Any:

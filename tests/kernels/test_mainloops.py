@@ -44,10 +44,14 @@ def given(*values):
 
 
 def long(op, name, pipelines, label, arguments, **more):
-    averages = (
-        op.__name__.endswith(("attention", "moe", "rule")) or "norm" in label or "A8" in label
+    averages = op.__name__.endswith(("attention", "moe")) or "norm" in label or "A8" in label
+    case = Case(
+        op,
+        label,
+        lambda _: arguments | more,
+        rounds_weights=averages,
+        is_recurrent=op is po.gated_delta_rule,
     )
-    case = Case(op, label, lambda _: arguments | more, rounds_weights=averages)
     return Long(name, pipelines, case)
 
 

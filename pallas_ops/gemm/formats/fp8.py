@@ -81,7 +81,7 @@ class FP8(Packed):
             return [None, None]
         table, column = self.tables[0], strip.first_column + base.own_column(strip)
 
-        def block(place: Array, axis: int) -> Array:
+        def block(place: Array | int, axis: int) -> Array:
             assert self.block is not None
             return jnp.minimum(lax.div(place, self.block[axis]), table.shape[axis] - 1)
 

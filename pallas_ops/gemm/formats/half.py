@@ -26,7 +26,7 @@ class Half(Format):
     """The array has a row for each column. A stage is copied a chunk at a time, from any row."""
 
     @classmethod
-    def of(cls, weight: Array, dtype: Any) -> Self:
+    def of(cls, weight: Any, dtype: Any) -> Self:
         return cls([padded(weight, PIECE)], [], dtype)
 
     @property
@@ -50,7 +50,7 @@ class TiledHalf(Half):
     """The array is made of whole `TILE`s. A second array is a norm's weight, `[1, K]`."""
 
     @classmethod
-    def of(cls, weight: Array, dtype: Any) -> Self:
+    def of(cls, weight: Any, dtype: Any) -> Self:
         padding = [(0, -size % n) for size, n in zip(weight.shape[-2:], TILE, strict=True)]
         return cls([jnp.pad(weight, [(0, 0)] * (weight.ndim - 2) + padding)], [], dtype)
 

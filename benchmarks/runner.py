@@ -109,10 +109,19 @@ def _set_up(
     for name, future in futures.items():
         with _noting_failure(record, name):
             compiled[name] = future.result()
+    if workload.clock is timing.QUEUED and OURS in compiled:
+        record["gib"] = _gib(compiled[OURS])
     if not workload.clock.is_wall:
         with _noting_failure(record, _WHOLE):
             _check(workload, compiled, workload.calls(compiled), record)
     return workload, compiled, record
+
+
+def _gib(program: Any) -> float:
+    """The device memory of a program's arguments, temporaries and new results."""
+    own = program.memory_analysis()
+    held = own.argument_size_in_bytes + own.temp_size_in_bytes + own.output_size_in_bytes
+    return round((held - own.alias_size_in_bytes) / 2**30, 1)
 
 
 def _check(workload: Workload, compiled: Mapping[str, Any], calls: Calls, record: Record) -> None:

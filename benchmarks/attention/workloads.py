@@ -123,7 +123,7 @@ _ENCODER, _DECODER = ((12, 12), 64), ((32, 8), 128)
 PROMPTS = np.diff(np.unique(np.cumsum([0, *log_uniform(64, 4096, 64)]).clip(0, 16384))).tolist()
 
 WORKLOADS = (
-    _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={TOKAMAX: 1, FA3: 1}),
+    _packed("mixed, window 64", _MIXED, *_ENCODER, window=64, targets={CUDNN: 1, FA3: 1}),
     _packed("mixed, window 64, rope", _MIXED, *_ENCODER, window=64, rotary=64),
     _packed("mixed, window 64, f32", _MIXED, *_ENCODER, F32, window=64),
     _packed("mixed", _MIXED, *_ENCODER),

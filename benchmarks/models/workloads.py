@@ -33,6 +33,7 @@ class ModelWorkload:
     shape: Shape
     task: Decode | Prefill | Encode | Finetune
     speedup: float | None = None
+    tolerance: float = _TOLERANCE
     clock = timing.QUEUED
     bytes_moved = None
 
@@ -77,11 +78,9 @@ class ModelWorkload:
         def states(name: str) -> np.ndarray:
             return programs[name].states(compiled[_SHALLOW + name])
 
-        tolerance = 2 * _TOLERANCE if isinstance(self.task, Finetune) else _TOLERANCE
-
         def check(name: str) -> None:
             if name not in (OURS, BASELINE):
-                check_agreement(name, states(OURS), states(name), tolerance)
+                check_agreement(name, states(OURS), states(name), self.tolerance)
 
         return check
 
@@ -134,7 +133,6 @@ WORKLOADS = (
     ModelWorkload("llama", "decode, batch 16", LLAMA_3_8B, Decode(16, 1024), 1.1),
     ModelWorkload("llama", "decode, batch 1, int4", LLAMA_3_8B, Decode(1, 1024, int4=True), 2.8),
     ModelWorkload("llama", "decode, batch 16, int4", LLAMA_3_8B, Decode(16, 1024, int4=True)),
-    ModelWorkload("llama", "LoRA step, 8192, int4", LLAMA_3_8B, Finetune(8, 1024), 0.95),
     ModelWorkload("qwen3", "decode, batch 16", QWEN3_30B_A3B, Decode(16, 1024), 1.3),
     ModelWorkload("qwen3", "prefill 4096", QWEN3_30B_A3B, Prefill(4096), 5),
     ModelWorkload("modernbert", "32 to 1024", MODERNBERT_BASE, Encode(tuple(_MIXED.tolist())), 2),

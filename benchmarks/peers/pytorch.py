@@ -51,17 +51,23 @@ def int4_matmul(x: jax.Array, weight_of: Callable[..., po.MarlinWeight], **array
 
 
 def flash_attention_2(cu_seqlens: jax.Array, causal: bool, **arrays: Any) -> Calls:
-    """With a cotangent `dy` among the arrays, it gives the gradients too."""
+    """With a cotangent `dy`, it gives the gradients too. One sequence can also be a batch."""
     offsets, longest = tensors(cu_seqlens), int(jnp.diff(cu_seqlens).max())
 
-    def attend(*qkv: Any) -> Any:
+    def packed(*qkv: Any, offsets: Any = offsets) -> Any:
         lengths = offsets, offsets, longest, longest
         return torch.ops.aten._flash_attention_forward(*qkv, *lengths, 0.0, causal, False)[0]
 
-    qkv = [arrays[name] for name in "qkv"]
-    if "dy" in arrays:
-        return {"FA2": _with_gradients(attend, qkv, arrays["dy"])}
-    return {"FA2": finished(attend, *tensors(qkv))}
+    def call(attend: Callable[..., Any]) -> Call:
+        qkv = [arrays[name] for name in "qkv"]
+        if "dy" in arrays:
+            return _with_gradients(attend, qkv, arrays["dy"])
+        return finished(attend, *tensors(qkv))
+
+    if len(cu_seqlens) > 2:
+        return {"FA2": call(packed)}
+    batched = call(lambda *qkv: packed(*(x[None] for x in qkv), offsets=None)[0])
+    return {"FA2, packed": call(packed), "FA2, batched": batched}
 
 
 def grouped_matmul(x: jax.Array, weights: jax.Array, group_sizes: jax.Array, dy: Any) -> Calls:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
+from benchmarks.finetune import workloads as finetune
 from benchmarks.models.plain import Form
 from benchmarks.models.tasks import Decode, Encode, Finetune, Prefill, abstract
 from benchmarks.models.weights import Shape
@@ -60,7 +61,7 @@ def ours(workload, layers, device=None):
     return program.function, jax.tree.map(lambda x: x.update(sharding=sharding), program.arguments)
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=str)
+@pytest.mark.parametrize("workload", [*WORKLOADS, *finetune.WORKLOADS], ids=str)
 def test_no_op_falls_back_at_the_real_shape(workload):
     function, types = ours(workload, 2)
     decisions = po.explain(function, *types, platform="cuda")
@@ -76,8 +77,8 @@ def test_the_encoder_does_not_copy_its_queries_keys_and_values(h100s):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("workload", WORKLOADS, ids=str)
+@pytest.mark.parametrize("workload", [*WORKLOADS, *finetune.WORKLOADS], ids=str)
 def test_the_kernels_agree_with_cudnn_at_the_real_width(workload):
     shape = replace(workload.shape, layers=2, vocabulary=1024)
     programs = workload.task.programs(shape, {PLAIN: Form("cudnn")})
-    check_agreement(PLAIN, programs[OURS].states(), programs[PLAIN].states())
+    check_agreement(PLAIN, programs[OURS].states(), programs[PLAIN].states(), workload.tolerance)

@@ -94,7 +94,7 @@ def test_another_checkout_is_timed_beside_this_one(tmp_path, monkeypatch):
     assert BASELINE not in report.table(results, with_baseline=False)
 
 
-@pytest.mark.parametrize("suite", sorted(SUITES.keys() - {"models"}))
+@pytest.mark.parametrize("suite", sorted(SUITES.keys() - {"models", "finetune"}))
 def test_every_form_traces_at_its_real_size(suite):
     assert len({str(workload) for workload in SUITES[suite]}) == len(SUITES[suite])
     for workload in SUITES[suite]:

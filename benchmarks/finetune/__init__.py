@@ -1,0 +1,1 @@
+"""The fine-tuning suite: its workload and its recorded results."""

@@ -30,7 +30,8 @@ def dequantize(codes: Array, scales: Array, *, block: Block, dtype: DTypeLike) -
 def product(x: Array, codes: Array, scales: Array, *, block: Block) -> Array:
     """The weight-only product. Codes are exact in either half, so a row's scale comes last."""
     if block is not None:
-        return product_in_f32(x, dequantize(codes, scales, block=block, dtype=x.dtype).T)
+        w = dequantize(codes, scales, block=block, dtype=x.dtype)
+        return product_in_f32(x, lax.optimization_barrier(w).T)  # Or XLA may skip the rounding.
     y = product_in_f32(x, codes.astype(x.dtype).T)
     return y * jnp.broadcast_to(scales.ravel(), y.shape)
 

@@ -83,7 +83,7 @@ def test_a_draft_model(folder, draft, drafts, new, stop, continuation, acceptanc
     ("options", "ops"),
     [
         ([], ["verify_chain_greedy"]),
-        (["--top-k", "1"], ["sampling_probs"]),
+        (["--top-k", "1"], ["sampling_probs", "verify_chain_rejection"]),
     ],
 )
 def test_a_draft_model_on_the_kernels(folder, draft, options, ops, capsys):

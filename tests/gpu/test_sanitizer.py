@@ -26,6 +26,7 @@ SUMMARIES = {"memcheck": "SUMMARY: 0 errors", "racecheck": "SUMMARY: 0 hazards"}
 
 def assert_clean(tool, kernels, job):
     command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no"]
+    command.append("--target-processes=application-only")  # It hangs on XLA's many assemblers.
     run = subprocess.run(
         [*command, "--kernel-name", f"regex={kernels}", sys.executable, "-m", __name__, job],
         env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},  # One allocation an array.

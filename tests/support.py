@@ -148,6 +148,7 @@ def instructions(compiled):
         else match[1]
         for line in entry.splitlines()
         if (match := re.search(r" = .*? ([a-z][\w-]*)\(", line))
+        and not re.search(r" = \w+\[[\d,]*\b0\b\S* copy\(", line)  # Of an empty result.
     ]
     free = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant", "empty"}
     return Counter(name for name in names if name not in free)

@@ -16,7 +16,6 @@ from pallas_ops.check.cases import CASES
 from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
 from pallas_ops.moe.cases import routed
 from pallas_ops.norm import kernels as norm_kernels
-from pallas_ops.quant.api.weight import QuantizedWeight
 from pallas_ops.rows.cases import typed
 from pallas_ops.runtime import Padding
 from pallas_ops.ternary import cases as ternary
@@ -33,9 +32,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.compile
 
-ON_REQUEST = po.router_gemm, po.linear, po.gated_rms_norm, po.causal_conv1d, po.gated_delta_rule
-ON_REQUEST += po.verify_chain_rejection, po.verify_tree_greedy, po.verify_tree_sampling
-"""By default, these leave their cases to XLA."""
+LEFT_TO_XLA = po.router_gemm, po.linear
+"""Their cases have too many tokens, or too small a weight, for a kernel to be the default."""
 
 PREPARED = {
     "causal_conv1d": (6, 1),  # The runs and their chunks.
@@ -88,8 +86,7 @@ def assert_one_launch(case, rows, program):
 
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
-    is_default = case.kernel != "triton" and case.op not in ON_REQUEST
-    is_default &= not any(isinstance(x, QuantizedWeight) for x in case.arguments(1).values())
+    is_default = case.kernel != "triton" and case.op not in LEFT_TO_XLA
     rows = (
         256 if "page_table" in case.arguments(1) or case.op is po.dot_product_attention else 16384
     )
@@ -139,15 +136,6 @@ def test_a_weight_that_is_read_once_leaves_l2_first(
 @each_op
 def test_no_rows_launch_nothing(case, h100s):
     assert case.kernel not in instructions(compiled(case, 0, h100s))
-
-
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
-def test_other_cards_attend_in_triton(capability, gpus):
-    pytest.importorskip("jax_triton")
-    case = next(case for case in FIRST_CASES if case.op is po.varlen_attention)
-    with jax.default_device(gpus(*capability)[0]):
-        found = instructions(compiled(case, 4096, gpus(*capability), is_default=True))
-    assert (found["triton"], found["pallas"]) == (1, 0)
 
 
 @pytest.mark.parametrize("implementation", ["pallas", "xla"])

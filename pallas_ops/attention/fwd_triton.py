@@ -1,4 +1,4 @@
-"""Attention over packed sequences in Triton, for f32 and for GPUs other than Hopper."""
+"""Attention over packed sequences in Triton, which is the kernel for f32."""
 
 import importlib.util
 

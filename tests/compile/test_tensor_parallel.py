@@ -67,7 +67,6 @@ def mesh(request, h100s):
     return Mesh(np.array(h100s), ("model",), axis_types=(request.param,))
 
 
-@pytest.mark.filterwarnings("ignore:.*never run on a GPU:pallas_ops.FallbackWarning")
 @pytest.mark.parametrize(
     ("kind", "has_experts", "mesh"),
     [

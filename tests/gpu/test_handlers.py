@@ -1,4 +1,4 @@
-"""The CUDA handlers: their own checks, CUDA graphs, and compute-sanitizer."""
+"""The CUDA handlers: their own checks, and CUDA graphs."""
 
 import jax
 import jax.numpy as jnp

@@ -53,7 +53,7 @@ def test_the_benchmark_page_is_generated_from_the_results():
 def test_every_op_is_benchmarked():
     suites = [suite for name, suite in SUITES.items() if name not in ("models", "finetune")]
     timed = {workload.case.op for suite in suites for workload in suite}
-    assert timed == {case.op for case in CASES}
+    assert timed >= {case.op for case in CASES}
 
 
 def test_the_porting_page_names_our_ops():

@@ -55,6 +55,9 @@ def long(op, name, pipelines, label, arguments, **more):
     return Long(name, pipelines, case)
 
 
+PEAKED = 0.6
+"""With this scale, rows' maxima outgrow the softmax's slack, so the mainloop has to rescale."""
+
 _paged = partial(long, po.paged_attention)
 _ternary = partial(long, ternary.ternary_attention)
 LONG = [
@@ -101,7 +104,7 @@ LONG = [
         "sm90",
         2,
         "causal",
-        padded(1, 650, 650, (1, 1), 128, is_causal=True),
+        padded(1, 650, 650, (1, 1), 128, is_causal=True, scale=PEAKED),
         query_seq_lengths=given(640),
         key_value_seq_lengths=given(600),
     ),
@@ -177,7 +180,7 @@ LONG = [
         "sm80",
         2,
         "",
-        padded(1, 70, 330, (1, 1), 128),
+        padded(1, 70, 330, (1, 1), 128, scale=PEAKED),
         key_value_seq_lengths=given(325),
     ),
     *(

@@ -55,8 +55,8 @@ def test_triton_fits_at_every_head_size(capability):
     run("triton", capability)
 
 
-def compiled(case, implementation, device):
-    types = case.types(ROWS, make_single_device_sharding(device))
+def compiled(case, implementation, device, rows=ROWS):
+    types = case.types(rows, make_single_device_sharding(device))
     return jax.jit(case.function(implementation)).lower(types).compile()
 
 
@@ -71,7 +71,10 @@ def compile_pallas(cases, capability, device):
             with pytest.raises(UnavailableError, match="needs compute capability"):
                 compiled(case, "pallas", device)
         else:
-            assert instructions(compiled(case, "pallas", device))["pallas"] == launches(case, ROWS)
+            is_dense = case.op.__name__ in ("linear", "marlin_matmul", "nvfp4_matmul")
+            rows = 500 if is_dense and capability != (9, 0) else ROWS  # More go to XLA in slabs.
+            found = instructions(compiled(case, "pallas", device, rows))
+            assert found["pallas"] == launches(case, rows), case
 
 
 def compile_triton(shapes, capability, device):

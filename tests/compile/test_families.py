@@ -31,6 +31,7 @@ def in_a_mixed_batch(model, tokens, cu_seqlens, cache):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*takes keys of 64 or 128:pallas_ops.FallbackWarning")
 def test_in_bf16_no_op_falls_back(name, step, h100s):
     model = checkpoint.load_model(GOLDEN / "models" / name, jnp.bfloat16)
     given = model, jnp.arange(64), jnp.arange(5), decoder.empty_cache(model, 4, 64)

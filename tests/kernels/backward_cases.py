@@ -33,7 +33,8 @@ def _given(*values):
 
 
 def _attention(dim):
-    arguments = packed(560, (2, 1), dim, cu_seqlens=_given(0, 20, 550), d_out=normal(560, 2, dim))
+    offsets = _given(0, 1, 5, 12, 20, 550)
+    arguments = packed(560, (2, 1), dim, cu_seqlens=offsets, d_out=normal(560, 2, dim))
     return Case(attention_backward, str(dim), lambda _: arguments, rounds_weights=True)
 
 

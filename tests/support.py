@@ -82,7 +82,8 @@ def is_pallas(case):
 
 
 def launches(case, rows):
-    """A sort of over 1,024 ids takes two, and a layer of experts has three more.
+    """A sort of over 1,024 ids takes two, and a layer of experts has three more, or for a lone
+    token only those.
 
     The delta rule needs its two chunked kernels only for more than a few tokens.
     """
@@ -90,7 +91,10 @@ def launches(case, rows):
         return 3 if rows > 4 * (case.types(rows)["cu_seqlens"].size - 1) else 1
     if case.op not in (po.sort_by_expert, po.fused_moe):
         return 1
-    return 1 + (case.types(rows)["ids"].size > 1024) + 3 * (case.op is po.fused_moe)
+    ids = case.types(rows)["ids"]
+    if case.op is po.fused_moe and ids.size == ids.shape[-1]:
+        return 3
+    return 1 + (ids.size > 1024) + 3 * (case.op is po.fused_moe)
 
 
 def row_count(case, count):

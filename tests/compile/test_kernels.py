@@ -50,7 +50,8 @@ PREPARED = {
     "mla_attention": (12, 70_000),
     "mla_attention 40 heads f16, 2 queries, lse": (12, 272_000),
     "dot_product_attention": (9, 1200),
-    "nvfp4_matmul 256x128 bf16": (1, 512),  # The reordered x.
+    "linear 352x136, MXFP4": (1, 768),  # The reordered x.
+    "nvfp4_matmul 256x128 bf16": (1, 512),  # The same.
     "nvfp4_matmul 592x100 f16, gated": (
         4,
         1500,
@@ -62,6 +63,7 @@ PREPARED = {
     "ternary_attention 2/1 x 80 f32, float": (6, 17100),  # Those, and the values in three terms.
     "sort_by_expert": (0, 16),  # Each block's counts.
     "fused_moe": (1, 1700),  # The experts' ids, and the sorted slots' activations and results.
+    "fused_moe 2 of 4, MXFP4, biases": (2, 1700),  # Each matmul's input is reordered.
     "fused_moe 3 of 4, 200x72 f16, offset": (3, 1700),  # f16 takes its routing weights early.
 }
 

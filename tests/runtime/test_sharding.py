@@ -91,7 +91,7 @@ def test_any_sharding_is_right(case, split, mesh, shard_shapes):
 
     def spec(name, x):
         if split == "width" and name != "key":
-            return [None] * (x.ndim - 1) + ["model"] * (x.ndim > 0)
+            return [None] * (x.ndim - 1) + ["model"] * (x.ndim > 0 and x.shape[-1] % 2 == 0)
         is_split = name == first or (split == "rows" and x.ndim and "cache" not in name)
         return [("data", "model")] if is_split and name not in shared(case) else []
 

@@ -51,9 +51,10 @@ def test_the_benchmark_page_is_generated_from_the_results():
 
 
 def test_every_op_is_benchmarked():
-    suites = [suite for name, suite in SUITES.items() if name not in ("models", "finetune")]
+    of_several_ops = "models", "finetune", "gradients"
+    suites = [suite for name, suite in SUITES.items() if name not in of_several_ops]
     timed = {workload.case.op for suite in suites for workload in suite}
-    assert timed >= {case.op for case in CASES}
+    assert timed == {case.op for case in CASES}
 
 
 def test_the_porting_page_names_our_ops():

@@ -23,7 +23,7 @@ from pallas_ops.gemm.formats.base import Tokens, padded
 from pallas_ops.gemm.operands import Operands, Place, Stage, token_stages
 from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
 from pallas_ops.gemm.weights import Weights
-from pallas_ops.mosaic.launch import launch, warpgroup_index
+from pallas_ops.mosaic.launch import launch, share_registers, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import operand_scratch
@@ -103,7 +103,7 @@ class _Shared(NamedTuple):
 
 @dataclass(frozen=True)
 class _Block:
-    """The producer and the consumers of one block, which computes one tile."""
+    """The producer and the consumers of one block, which computes a tile at a time."""
 
     problem: Problem
     config: Config
@@ -112,9 +112,7 @@ class _Block:
 
     def share_registers(self, *, is_consumer: bool) -> None:
         if self.config.tile_m > 64:
-            plgpu.set_max_registers(
-                232 if is_consumer else 40, action="increase" if is_consumer else "decrease"
-            )
+            share_registers(232, 40, is_consumer=is_consumer)
 
     def produce(self, x: Tokens, tile: DenseTile) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.

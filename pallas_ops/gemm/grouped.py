@@ -29,7 +29,13 @@ from pallas_ops.gemm.operands import Operands, Place, token_stages
 from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.mosaic import copies, gather
-from pallas_ops.mosaic.launch import launch, persistent_blocks, split_index, warpgroup_index
+from pallas_ops.mosaic.launch import (
+    launch,
+    persistent_blocks,
+    share_registers,
+    split_index,
+    warpgroup_index,
+)
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.registers import Register, thread_index
@@ -213,9 +219,7 @@ class _Block:
 
     def share_registers(self, *, is_consumer: bool) -> None:
         if self.has_wgmma and self.config.tile_m > 64:
-            plgpu.set_max_registers(
-                216 if is_consumer else 72, action="increase" if is_consumer else "decrease"
-            )
+            share_registers(216, 72, is_consumer=is_consumer)
 
     def produce(self, x: Tokens, tile: GroupedTile, first_step: Array) -> Array:
         config, pipeline, end = self.config, self.shared.pipeline, first_step + self._steps(tile)

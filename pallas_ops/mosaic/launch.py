@@ -102,6 +102,13 @@ def warpgroup_index() -> Array:
     return lax.axis_index("warpgroup")
 
 
+def share_registers(consumer: int, producer: int, *, is_consumer: bool) -> None:
+    """Moves registers from a block's producer to its consumers. The counts are for one thread."""
+    plgpu.set_max_registers(
+        consumer if is_consumer else producer, action="increase" if is_consumer else "decrease"
+    )
+
+
 def persistent_blocks(tiles: int, per_sm: int = 1) -> int:
     """The grid of a persistent kernel. Interpreted, it is small, so that a block takes several."""
     return min(tiles, 2 if gpu.is_simulated.value else per_sm * gpu.sm_count())

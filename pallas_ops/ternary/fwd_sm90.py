@@ -26,7 +26,7 @@ from pallas_ops.attention.kv.ternary import (
 from pallas_ops.attention.mainloop import Step, mainloop
 from pallas_ops.attention.variant import IN_BASE_2, Variant
 from pallas_ops.mosaic import indexed, sm90, threads, tma
-from pallas_ops.mosaic.launch import launch, split_index, warpgroup_index
+from pallas_ops.mosaic.launch import launch, share_registers, split_index, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
@@ -68,8 +68,7 @@ class Config(NamedTuple):
     def share_registers(self, *, is_consumer: bool) -> None:
         counts = {(1, 2): (232, 40), (1, 3): (160, 32), (2, 1): (192, 64)}.get(self[:2])
         if counts:
-            count = counts[not is_consumer]
-            plgpu.set_max_registers(count, action="increase" if is_consumer else "decrease")
+            share_registers(*counts, is_consumer=is_consumer)
 
 
 class _Shared(NamedTuple):

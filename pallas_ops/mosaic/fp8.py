@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import batched
 from typing import Any
 
 import jax
@@ -10,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.registers import Register, four_in_fp8
 from pallas_ops.mosaic.rowwise import Block, RowMap, Rows, View
 from pallas_ops.mosaic.tile import Tile, is_small
 from pallas_ops.references.quant import E4M3_MAX, FP8_BLOCK, SMALLEST_MAGNITUDE
@@ -57,6 +61,18 @@ def block_tile(x: Array) -> Callable[[int], Tile]:
     return lambda rows: Tile.fit(rows, FP8_BLOCK, vector=8, lanes=16, row_sweeps=sweeps)
 
 
+def scale_for(largest: Array) -> Array:
+    """Values over this need no clamp: the largest is 448 to within an f32 rounding."""
+    return jnp.maximum(largest, SMALLEST_MAGNITUDE) / E4M3_MAX
+
+
+def quantize_among_lanes(values: Sequence[Register]) -> tuple[list[Register], Register]:
+    """The words of codes for a thread's 8 values of a block that 16 lanes share, and its scale."""
+    largest = reduce(jnp.maximum, map(jnp.abs, values))
+    scale = scale_for(threads.across_lanes(jnp.maximum, largest, 1, 16))
+    return [four_in_fp8(*x) for x in batched((x * (1 / scale) for x in values), 4)], scale
+
+
 def quantizing(
     body: Callable[..., Array], inputs: Sequence[Rows], *, width: int, transpose_scales: bool
 ) -> RowMap:
@@ -68,8 +84,7 @@ def quantizing(
 
     def quantize(block: Block, *views: View) -> tuple[Array, Array]:
         y = body(block, *views)
-        scale = jnp.maximum(jnp.abs(y).max(axis=1), SMALLEST_MAGNITUDE) / E4M3_MAX
-        # No clamp: the largest product is 448 to within an f32 rounding, and so rounds to it.
+        scale = scale_for(jnp.abs(y).max(axis=1))
         return y * block.tile.spread(1 / scale), scale
 
     return RowMap(quantize, inputs, [codes, scales], block_tile(x), scales.run)

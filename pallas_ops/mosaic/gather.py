@@ -145,6 +145,32 @@ def start_word_gather(ref: Ref, place: Sequence[Array], target: Ref) -> None:
     gather(ref, target, 4 * thread_index(), place)
 
 
+def store_words(
+    target: Ref, token: Register, word: Register, words: Sequence[Register], where: Register
+) -> None:
+    """Writes 1, 2 or 4 `words` to a token of `[chunks, tokens, ATOM]`, from its `word`th on."""
+    chunk, in_row = word >> 5, word & 31
+    if gpu.is_simulated.value:
+        values = lax.bitcast_convert_type(jnp.stack(words, 1), target.dtype).reshape(THREADS, -1)
+        columns = 2 * in_row[:, None] + jnp.arange(values.shape[1])[None]
+        require_inside(target, [chunk, token], where)
+        place = jnp.where(where, chunk, target.shape[0])[:, None], token[:, None], columns
+        target[...] = target[...].at[place].set(values, mode="drop")
+        return
+
+    tiles, count = plgpu.RefType(tma.swizzled(ATOM, target.dtype)), len(words)
+    names = ", ".join(f"${2 + i}" for i in range(count))
+    store = f"st.shared{f'.v{count}' * (count > 1)}.b32 [$1], {{{names}}};"
+
+    @plgpu.inline_mgpu(arg_types=(tiles, LAYOUT, LAYOUT, [LAYOUT] * count))
+    def write(_: Any, target: Ref, where: Any, offset: Any, words: Any) -> None:
+        operands = value_of(where), shared_address(target, value_of(offset)), *map(value_of, words)
+        run_ptx(f"@$0 {store}", "b" + ",r" * (1 + count), *operands)
+
+    offset = tma.swizzled_offset(chunk * target.shape[1] + token, in_row >> 2) + 4 * (in_row & 3)
+    write(target, where, offset, list(words))
+
+
 def widen(target: Ref, stored: DTypeLike) -> None:
     """Converts in place the FP8 that `start_head_gather` brought. A thread has its own pieces."""
     if gpu.is_simulated.value:

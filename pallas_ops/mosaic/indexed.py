@@ -4,6 +4,7 @@ Pallas has neither a gather nor a masked store, hence the pointers. A negative i
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,9 +23,13 @@ from pallas_ops.mosaic.sm90 import MATRIX, MMA_M, PER_ROW
 from pallas_ops.runtime import compat, gpu
 
 
-def load_rows(ref: Ref, rows: Array) -> Array:
-    """`ref[rows]`, for a width that is a multiple of 8. A negative index reads row 0."""
+def load_rows(ref: Ref, rows: Array, *, in_any_order: bool = False) -> Array:
+    """`ref[rows]`, for a width that is a multiple of 8. A negative index reads row 0.
+
+    Wider loads may leave the columns `in_any_order`, which then depends only on the width.
+    """
     rows, shape = jnp.maximum(rows, 0), (MMA_M, ref.shape[1])
+    each = 8 if in_any_order and shape[1] % 32 == 0 else 2
     if gpu.is_simulated.value:
         require_inside(ref, [rows])
         return ref[...][rows]
@@ -34,9 +39,14 @@ def load_rows(ref: Ref, rows: Array) -> Array:
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, MATRIX),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
-        pair, size = ir.VectorType.get((2,), memref.type.element_type), 2 * ref.dtype.itemsize
+        run = ir.VectorType.get((each,), memref.type.element_type)
+
+        def load(pointer: Any) -> list[Any]:
+            own = llvm.load(run, pointer, alignment=min(each * ref.dtype.itemsize, 16))
+            return [mgpu.utils.vector_slice(own, slice(i, i + 2)) for i in range(0, each, 2)]
+
         pairs = [
-            [llvm.load(pair, pointer, alignment=size) for pointer in _pointers(memref, row)]
+            [pair for pointer in _pointers(memref, row, each) for pair in load(pointer)]
             for row in _indices(rows)
         ]
         return compat.float_array(np.array(pairs, object).T, shape)
@@ -126,11 +136,30 @@ def store_rows(ref: Ref, rows: Array, value: Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX if is_matrix else PER_ROW))
     def scatter(_: Any, memref: Any, rows: Any, value: Any) -> None:
         for row, registers in zip(_indices(rows), value.registers.reshape(-1, 2).T, strict=True):
+            each = 8 if is_matrix and ref.dtype.itemsize == 2 and ref.shape[-1] % 32 == 0 else 2
+            if each == 8:
+                registers = list(map(_transposed_in_quad, batched(registers, 4)))
+            size = (each if is_matrix else 1) * ref.dtype.itemsize
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
-                for pointer, register in zip(_pointers(memref, row), registers, strict=False):
-                    llvm.store(register, pointer, alignment=(1 + is_matrix) * ref.dtype.itemsize)
+                for pointer, own in zip(_pointers(memref, row, each), registers, strict=False):
+                    llvm.store(own, pointer, alignment=size)
 
     scatter(ref, rows, value)
+
+
+def _transposed_in_quad(pairs: Sequence[Any]) -> Any:
+    """Lane `q` of a quad trades its four pairs for the `q`th of each lane, which fill 16 bytes."""
+    i32 = ir.IntegerType.get_signless(32)
+    words = [llvm.bitcast(i32, pair) for pair in pairs]
+    for bit in 1, 2:
+        is_low = arith.andi(mgpu.utils.thread_idx(), mgpu.c(bit, i32))
+        is_low = arith.cmpi(arith.CmpIPredicate.eq, is_low, mgpu.c(0, i32))
+        for i in (i for i in range(4) if not i & bit):
+            low, high = words[i], words[i | bit]
+            traded = mgpu.utils.shfl_bfly(arith.select(is_low, high, low), bit)
+            words[i] = arith.select(is_low, low, traded)
+            words[i | bit] = arith.select(is_low, traded, high)
+    return vector.from_elements(ir.VectorType.get((4,), i32), words)
 
 
 def _indices(rows: Any) -> list[Any]:
@@ -138,13 +167,15 @@ def _indices(rows: Any) -> list[Any]:
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
-def _pointers(memref: Any, row: Any) -> Iterator[Any]:
-    """The addresses of the thread's pairs of columns in a row, or of the row's one value."""
+def _pointers(memref: Any, row: Any, each: int = 2) -> Iterator[Any]:
+    """The addresses of the thread's runs of `each` columns in a row, or of the row's one value."""
     element, i64 = memref.type.element_type, ir.IntegerType.get_signless(64)
     width = 1 if memref.type.rank == 1 else memref.type.shape[-1]
     offset = arith.muli(arith.extui(i64, row), mgpu.c(width, i64))
     if width > 1:
         in_quad = arith.andi(arith.extui(i64, mgpu.utils.thread_idx()), mgpu.c(3, i64))
-        offset = arith.addi(offset, arith.addi(in_quad, in_quad))
+        offset = arith.addi(offset, arith.muli(in_quad, mgpu.c(each, i64)))
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
-    return (mgpu.utils.getelementptr(first, [column], element) for column in range(0, width, 8))
+    return (
+        mgpu.utils.getelementptr(first, [column], element) for column in range(0, width, 4 * each)
+    )

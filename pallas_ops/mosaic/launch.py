@@ -55,7 +55,9 @@ def launch(
         body(lax.axis_index("block"), input_refs, result_refs, *rest)
 
     axes: dict[str, Any] = {}
+    params = _WITH_GIVEN_LAYOUTS if by_thread or gives_layouts else _PARAMS
     if warpgroups:
+        params = replace(params, reduction_scratch_bytes=512)  # These reduce only within warps.
         _check_interpreter_threads()
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
@@ -69,7 +71,7 @@ def launch(
             grid=(blocks,),
             grid_names=("block",),
             kernel_name=name,
-            compiler_params=_WITH_GIVEN_LAYOUTS if by_thread or gives_layouts else _PARAMS,
+            compiler_params=params,
             **axes,
         )(*arrays)
     return jax.tree.unflatten(result_tree, results)

@@ -5,6 +5,7 @@ phase, so every consumer must wait for every step, in order.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from jax import Array, lax
@@ -32,12 +33,22 @@ class Pipeline(NamedTuple):
     empty: Barrier | None
 
     @classmethod
-    def scratch(cls, smem: Any, stages: int, *, arrivals: int, consumers: int = 0) -> Self:
-        """The scratch types for a pipeline whose stages are full after `arrivals` TMA copies."""
+    def scratch(
+        cls, smem: Any, stages: int, *, arrivals: int, consumers: int = 0, multicasts: bool = False
+    ) -> Self:
+        """The scratch types for a pipeline whose stages are full after `arrivals` TMA copies.
+
+        If it `multicasts`, a stage is free once the consumers of the whole cluster release it.
+        """
+        barrier: Any = (
+            partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
+            if multicasts
+            else plgpu.Barrier
+        )
         return cls(
             smem,
             plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if consumers else None,
+            barrier(num_arrivals=consumers, num_barriers=stages) if consumers else None,
         )
 
     @property
@@ -67,8 +78,8 @@ class Pipeline(NamedTuple):
         self.producer_commit(step)
 
     def producer_tail(self, steps: Array | int) -> None:
-        """Waits for the last releases. Only the interpreter needs every arrival to be awaited."""
-        if gpu.is_simulated.value:
+        """Waits for the last releases, for the interpreter's sake or as other blocks send them."""
+        if self._multicasts or gpu.is_simulated.value:
             pl.loop(steps, steps + self.stages)(lambda step: self.producer_acquire(step) and None)
 
     def consumer_wait(self, step: Array | int) -> Array:
@@ -82,7 +93,13 @@ class Pipeline(NamedTuple):
         assert self.empty is not None
         if gpu.is_simulated.value:  # The interpreter cannot tell that the reads are over.
             plgpu.commit_smem()
+        if self._multicasts:  # One thread arrives for all.
+            threads.synchronize()
         plgpu.barrier_arrive(self.empty.at[self.stage(step)])
+
+    @property
+    def _multicasts(self) -> bool:
+        return self.empty is not None and hasattr(self.empty.dtype, "collective_axes")
 
 
 @dataclass(frozen=True)

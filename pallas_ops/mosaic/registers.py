@@ -20,6 +20,7 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_ops.mosaic import tma
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.runtime import compat, gpu
 
@@ -89,6 +90,17 @@ def pair_of(*values: Register, dtype: DTypeLike) -> Register:
 
     bits = (lax.bitcast_convert_type(value, jnp.int32) for value in values)
     return instruction(f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, $2, $1;", simulate, *bits)
+
+
+def four_in_fp8(*values: Register) -> Register:
+    """Four f32 values, rounded to the E4M3 bytes of one word."""
+
+    def simulate(*bits: Register) -> Register:
+        return _pair(lax.bitcast_convert_type(jnp.stack(bits, 1), jnp.float32), jnp.float8_e4m3fn)
+
+    narrow = "cvt.rn.satfinite.e4m3x2.f32"
+    ptx = f"{{ .reg .b16 h<2>; {narrow} h0, $2, $1; {narrow} h1, $4, $3; mov.b32 $0, {{h0, h1}}; }}"
+    return instruction(ptx, simulate, *(lax.bitcast_convert_type(x, jnp.int32) for x in values))
 
 
 def scaled(pair: Register, scale: Register, dtype: DTypeLike) -> Register:
@@ -177,19 +189,24 @@ def as_operand(fragments: Sequence[Sequence[Register]], dtype: DTypeLike) -> Arr
 
 
 def store_transposed(ref: Ref, result: Array, place: Callable[[Array], Array], adds: bool) -> None:
-    """`ref[:, place(row)] = result[row]`, or `+=`, for the 64 rows of a `wgmma`'s f32 result."""
+    """`ref[:, place(row)] = result[row]`, or `+=`, for the 64 rows of a `wgmma`'s f32 result.
+
+    `ref` is of `tma.swizzled_rows`, which spreads a warp's four rows over the banks.
+    """
     if gpu.is_simulated.value:
         value = result[jnp.argsort(place(jnp.arange(64)))].T
         ref[...] = (value + ref[...] if adds else value).astype(ref.dtype)
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, [LAYOUT] * 2))
+    rows = plgpu.RefType(tma.swizzled(tma.ATOM, ref.dtype)[1:])
+
+    @plgpu.inline_mgpu(arg_types=(rows, plgpu.Layout.WGMMA, [LAYOUT] * 4))
     def scatter(_: Any, memref: Any, result: Any, indices: Any) -> None:
         half, values = memref.type.element_type, {}
         firsts = [_pointer(memref, value_of(index), half) for index in indices]
         for (tile, s), pair in np.ndenumerate(result.registers.reshape(-1, 2)):
             for p in (0, 1):
-                pointer = mgpu.utils.getelementptr(firsts[s], [(8 * tile + p) * 64], half)
+                pointer = mgpu.utils.getelementptr(firsts[2 * s + p], [8 * tile * 64], half)
                 values[pointer] = value = vector.extract(pair, [], [p])
                 if adds:
                     before = arith.extf(value.type, llvm.load(half, pointer))
@@ -199,7 +216,8 @@ def store_transposed(ref: Ref, result: Array, place: Callable[[Array], Array], a
 
     thread = thread_index()
     row, column = (thread >> 5) * 16 + (thread >> 2 & 7), (thread & 3) * 2
-    scatter(ref, result, [column * 64 + place(row + 8 * s) for s in (0, 1)])
+    places = [(column + p, place(row + 8 * s)) for s in (0, 1) for p in (0, 1)]
+    scatter(ref, result, [(tma.swizzled_offset(i, j >> 3) >> 1) + (j & 7) for i, j in places])
 
 
 def instruction(ptx: str, simulate: Callable[..., Register], *operands: Register) -> Register:

@@ -52,6 +52,27 @@ def each(value: Array | float) -> Register:
     return plgpu.layout_cast(jnp.broadcast_to(value, (THREADS,)), LAYOUT)
 
 
+def uniform(x: Register) -> Array:
+    """The scalar that all threads hold, which loops and branches can depend on."""
+    if gpu.is_simulated.value:
+        return x[0]
+    scalar = plgpu.ShapeDtypeStruct((), x.dtype, plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(LAYOUT,), return_type=scalar)
+    def own(_: Any, x: Any) -> Any:
+        return mgpu.FragmentedArray.splat(value_of(x), (), is_signed=x.is_signed)
+
+    return own(x)
+
+
+def known_uniform(x: Array | int) -> Array:
+    """A scalar that is read anew here, and that the assembler knows all of a warp to share.
+
+    What is worked out from it stays inside a loop, and takes no ordinary registers.
+    """
+    return uniform(shuffle(each(jnp.int32(x)), each(0)))
+
+
 def dealt(count: int) -> list[Register]:
     """The numbers from 0 on, dealt to the lanes until each has as many and `count` are out."""
     return [first + lane_index() for first in range(0, count, LANES)]
@@ -84,6 +105,15 @@ def shuffle(x: Register, lane: Register) -> Register:
     return lax.bitcast_convert_type(bits, x.dtype)
 
 
+def across_lanes(
+    combine: Callable[[Any, Any], Register], x: Register, nearest: int, among: int
+) -> Register:
+    """Reduces over the lanes that are multiples of `nearest` apart, within each `among` lanes."""
+    for distance in (d for d in (1, 2, 4, 8, 16) if nearest <= d < among):
+        x = combine(x, shuffle(x, lane_index() ^ distance))
+    return x
+
+
 def across_warp(reduction: Literal["min", "max", "add"], x: Register) -> Register:
     """Gives every lane the reduction of an int32 over its warp."""
 
@@ -91,6 +121,15 @@ def across_warp(reduction: Literal["min", "max", "add"], x: Register) -> Registe
         return getattr(_by_warp(x), "sum" if reduction == "add" else reduction)(1).repeat(LANES)
 
     return instruction(f"redux.sync.{reduction}.s32 $0, $1, -1;", simulate, x)
+
+
+def across_warpgroup(reduction: Literal["max", "add"], x: Register, scratch: Ref) -> Register:
+    """Gives every thread the reduction over all. `scratch` has room for a value from each warp."""
+    combine: Any = jnp.add if reduction == "add" else jnp.maximum
+    own = across_warp(reduction, x) if x.dtype == jnp.int32 else across_lanes(combine, x, 1, LANES)
+    write(scratch, [warp_index()], own, where=lane_index() == 0)
+    synchronize()
+    return functools.reduce(combine, read_run(scratch, [0], WARPS))
 
 
 def warp_sums(*values: Register) -> Register:

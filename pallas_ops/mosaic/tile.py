@@ -116,6 +116,10 @@ class Tile:
             first = min(start, self.width - self.sweep)
             yield first, min(step, self.width - first), value[:, start : start + step]
 
+    def sweeps(self, value: Array) -> Iterator[tuple[int, Array]]:
+        """Yields the first column of each sweep, and its part of `value`."""
+        return ((first, part) for first, _, part in self.split(value, self.shape[1] // self.sweep))
+
     def read_per_row(self, ref: Ref) -> Array:
         return _load(ref, self._layout(2).reduce(1))
 

@@ -30,6 +30,12 @@ def swizzled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     return plgpu.SMEM(shape, dtype, transforms=swizzled(ATOM, dtype))
 
 
+def swizzled_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """The same bytes, named so that TMA takes any rows. The interpreter has no bytes."""
+    transforms = () if gpu.is_simulated.value else swizzled(ATOM, dtype)[1:]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
 def swizzled_offset(row: Array, piece: Array) -> Array:
     """The byte offset of one of a row's eight 16-byte pieces in a swizzled `[rows, ATOM]`."""
     return 2 * (row * ATOM + (piece ^ row & 7) * 8)
@@ -43,8 +49,7 @@ def with_tma_view(tiled: Ref, shape: tuple[int, ...] | None = None) -> Any:
     """
     if gpu.is_simulated.value:
         return [tiled]
-    rows = plgpu.SMEM(shape or tiled.shape, tiled.dtype, transforms=swizzled(ATOM, tiled.dtype)[1:])
-    return compat.ref_union(rows, tiled)
+    return compat.ref_union(swizzled_rows(shape or tiled.shape, tiled.dtype), tiled)
 
 
 def with_fp8_view(pairs: Ref, *, by_rows: bool = False) -> Any:
@@ -55,9 +60,8 @@ def with_fp8_view(pairs: Ref, *, by_rows: bool = False) -> Any:
     if gpu.is_simulated.value:
         return [pairs]
     shape, fp8 = (*pairs.shape[:-1], 2 * pairs.shape[-1]), jnp.float8_e4m3fn
-    rows = plgpu.SMEM(pairs.shape, pairs.dtype, transforms=swizzled(ATOM, pairs.dtype)[1:])
     codes = plgpu.SMEM(shape, fp8, transforms=swizzled(2 * ATOM, fp8))
-    return compat.ref_union(rows if by_rows else pairs, codes)
+    return compat.ref_union(swizzled_rows(pairs.shape, pairs.dtype) if by_rows else pairs, codes)
 
 
 def chunk(index: int, traced: Array) -> Any:
@@ -101,4 +105,5 @@ def store_tile(staged: Sequence[Ref], warpgroup: Array, tile: Array, target: Ref
             tiled[warpgroup, slot] = tile[:, i * ATOM : (i + 1) * ATOM].astype(target.dtype)
         plgpu.commit_smem()
         for slot, i in enumerate(chunks):
-            plgpu.copy_smem_to_gmem(source.at[warpgroup, slot], target.at[:, chunk(i, warpgroup)])
+            window, is_last = target.at[:, chunk(i, warpgroup)], i == chunks[-1]
+            plgpu.copy_smem_to_gmem(source.at[warpgroup, slot], window, commit_group=is_last)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.interpreters import partial_eval
 from jaxlib.mlir.dialects import llvm, nvvm
 
 INTERPRETER_THREADS = 10
@@ -94,6 +96,24 @@ def _lower_hold(_: Any, barriers: Any, index: Any) -> tuple[()]:
     return ()
 
 
+def arrive_by_warp(barriers: Any, index: Array) -> None:
+    """Does what `barrier_arrive` does, with one lane arriving for its warp. It needs Hopper."""
+    _arrive_p.bind(barriers, index)
+
+
+_arrive_p = Primitive("mbarrier_arrive_by_warp")
+_arrive_p.multiple_results = True
+_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
+
+
+@mosaic_lowering.register_lowering_rule(_arrive_p, mgpu.LoweringSemantics.Lane)
+def _lower_arrive(_: Any, barriers: Any, index: Any) -> tuple[()]:
+    mgpu.utils.warp_barrier()
+    is_elected = mgpu.utils.single_thread_predicate(mgpu.utils.ThreadSubset.WARP)
+    barriers[index.registers.item()].arrive(arrival_count=32, predicate=is_elected)
+    return ()
+
+
 def tiled_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:
     """A register layout whose last axis is the vector, from axes that may have a length of 1."""
     layout = mgpu.TiledLayout(
@@ -129,6 +149,16 @@ def unsliced(arrays: Any) -> Any:
     in-place kernel leaves alone, so such a kernel must pass all its operands through here too.
     """
     return jax.tree.map(lax.optimization_barrier, arrays)
+
+
+def without_dead_code(function: Callable[..., Any], *arrays: Array) -> list[Array]:
+    """Calls a function that returns a list of arrays, less whatever none of them needs.
+
+    Its source lines are dropped: under `custom_partitioning`, XLA logs them as invalid frames.
+    """
+    traced = jax.make_jaxpr(function)(*arrays)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, True, instantiate=True)
+    return core.eval_jaxpr(pruned, traced.consts, *arrays, propagate_source_info=False)
 
 
 def free_explicit_axes(mesh: Any) -> set[str]:
@@ -176,6 +206,29 @@ def partition_spec(x: jax.ShapeDtypeStruct, mesh: Any) -> jax.sharding.Partition
 def needs_devices_to_lower(primitive: Primitive) -> None:
     """Lets the lowering rule of `primitive` see its devices, and use `custom_partitioning`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def lowers_its_own_jaxpr(primitive: Any) -> None:
+    """From 0.12 on, JAX would first try to expand a primitive whose jaxpr holds a `checkpoint`."""
+    primitive.is_high = lambda *types, **params: False
+
+
+def overwrite_accumulator() -> None:
+    """Has the `wgmma` just before this ignore its accumulator, which must be new and all zeros.
+
+    Mosaic GPU always adds, and the assembler sees through only some of the zeros that it sets.
+    """
+
+    @plgpu.inline_mgpu()
+    def clear_scale(_: Any) -> None:
+        earlier = reversed(list(ir.InsertionPoint.current.block))
+        since_fence = takewhile(lambda op: not isinstance(op, nvvm.WgmmaFenceAlignedOp), earlier)
+        ptx = [op for op in since_fence if isinstance(op, llvm.InlineAsmOp)]
+        for first in [op for op in ptx if "wgmma.mma_async" in op.asm_string.value][-1:]:
+            cleared = re.sub(r"(setp\.ne\.b32 p,) \$\d+", r"\1 0", first.asm_string.value)
+            first.asm_string = ir.StringAttr.get(cleared)
+
+    clear_scale()
 
 
 def evict_last_copy_first() -> None:

@@ -134,6 +134,15 @@ def _references_promote_nothing(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_more_programs():
+    """Each cached CPU program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def _no_races(capsys):
     """The interpreter reports a race by printing."""

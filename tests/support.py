@@ -83,7 +83,7 @@ def is_pallas(case):
 
 def launches(case, rows):
     """A sort of over 1,024 ids takes two, and a layer of experts has three more, or for a lone
-    token only those.
+    token on Hopper only those.
 
     The delta rule needs its two chunked kernels only for more than a few tokens.
     """
@@ -143,8 +143,9 @@ def golden_in_f32(file, case):
 
 def instructions(compiled):
     """How often a compiled program does each thing that costs time. A kernel goes by its kind,
-    but for the one that follows attention to merge its KV splits."""
-    kinds = {"combine": "combine_splits", "empty": "AllocateBuffer"} | TARGETS
+    but for those that list attention's tiles and merge its KV splits."""
+    kinds = {"schedule": "list_tiles", "combine": "combine_splits", "empty": "AllocateBuffer"}
+    kinds |= TARGETS
     entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
     names = [
         next((kind for kind, target in kinds.items() if target in line), match[1])
@@ -199,6 +200,21 @@ def values(weight):
 
 
 def relative_error(got, want):
+    """It is never NaN, which `max` would pass over."""
     got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
     assert got.shape == want.shape
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
+    error = np.linalg.norm(got - want) / np.linalg.norm(want)
+    return np.inf if np.isnan(error) else error
+
+
+def assert_near(got, want, tolerance):
+    """Compares each array of two pytrees by relative norm. Zeros must be exactly that."""
+    errors = jax.tree.map(
+        lambda a, b: relative_error(a, b) if np.any(b) else float(np.any(a)), got, want
+    )
+    assert max(jax.tree.leaves(errors)) < tolerance, errors
+
+
+def import_nnx():
+    """NNX uses JAX's private names, so it can lag a release. CI also runs these on the oldest."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -2,24 +2,24 @@
 
 The tangents of such an op pass through a primitive of their own. It acts as the reference's `jvp`
 under every transformation but one: its transpose, which is what `grad` runs, is the backward pass.
+That is a primitive too, so that it is lowered whole, and can be split as its forward call was.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_ops.runtime import compat
+from pallas_ops.runtime.backward import BackwardCall, needs_results, reference_of, saving
 from pallas_ops.runtime.op import Call
-from pallas_ops.runtime.padding import padded_reference
 
-_tangent_p = Primitive("pallas_op_tangent")
-_tangent_p.multiple_results = True
+_tangent_p, backward_p = Primitive("pallas_op_tangent"), Primitive("pallas_op_backward")
 
 
 def jvp(
@@ -31,30 +31,26 @@ def jvp(
         for i, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    if (backward := call.op.backward) is None or not _takes_backward(call, primals):
+    if not _takes_backward(call, primals):
         return op_p.bind(*primals, call=call), _reference_tangents(call, primals, moving)
-    options = tuple((dict(call.options) | dict(backward.saves or {})).items())
-    results = op_p.bind(*primals, call=replace(call, options=options))
-    saved = () if backward.saves is None else results
+    saves = needs_results(call, primals)
+    results = op_p.bind(*primals, call=saving(call) if saves else call)
+    saved = results if saves else ()
     linear = _Linear(call, tuple(moving), len(saved))
     operands = _varying_alike([*primals, *saved, *moving.values()])
-    result_tangents = _tangent_p.bind(*operands, linear=linear)
+    result_tangents = _tangent_p.bind(*operands, function=linear)
     return results[: len(result_tangents)], result_tangents
 
 
 def _takes_backward(call: Call, primals: Sequence[Array]) -> bool:
-    assert call.op.backward is not None
     sizes = [size for x in primals for size in x.shape]
-    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
-        return False
-    return call.apply(call.op.backward.applies, call.operands(primals).arrays)
+    is_odd = any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
+    return call.op.backward is not None and not is_odd
 
 
 def _reference_tangents(call: Call, primals: Sequence[Array], moving: dict[int, Any]) -> Any:
-    def reference(values: dict[int, Array]) -> Sequence[Array]:
-        return padded_reference(call, *(values.get(i, x) for i, x in enumerate(primals)))
-
-    return jax.jvp(reference, [{i: primals[i] for i in moving}], [moving])[1]
+    reference = reference_of(call, primals, list(moving))
+    return jax.jvp(reference, [primals[i] for i in moving], list(moving.values()))[1]
 
 
 def _varying_alike(arrays: Sequence[Array]) -> list[Array]:
@@ -91,45 +87,44 @@ class _Linear:
         )
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Array | None]:
-    call, (primals, saved, tangents) = linear.call, linear.split(operands)
-    assert call.op.backward is not None
-    gradients = call.op.backward.run(
-        call.operands(primals).arrays,
-        saved,
-        _varying_alike([primals[0], *map(ad.instantiate_zeros, cotangents)])[1:],
-        implementation=call.implementation,
-        **dict(call.options),
-    )
-    found: dict[int, Array] = {}
-
-    def record(gradient: Array | None, index: int) -> None:
-        if gradient is not None:
-            found[index] = jnp.astype(gradient, primals[index].dtype)
-
-    places = call.operands(range(len(primals))).arrays
-    jax.tree.map(record, gradients, places, is_leaf=lambda x: x is None)
-    pairs = zip(linear.moving, tangents, strict=True)
-    wanted = [found[i] if ad.is_undefined_primal(tangent) else None for i, tangent in pairs]
-    return [None] * (len(primals) + len(saved)) + wanted
+def _transpose(cotangents: Sequence[Any], *operands: Any, function: _Linear) -> list[Array | None]:
+    call, (primals, saved, tangents) = function.call, function.split(operands)
+    pairs = zip(function.moving, tangents, strict=True)
+    wanted = tuple(i for i, tangent in pairs if ad.is_undefined_primal(tangent))
+    backward = BackwardCall(call, len(saved), len(cotangents), wanted)
+    given = _varying_alike([*primals, *saved, *map(ad.instantiate_zeros, cotangents)])
+    found = dict(zip(wanted, _bind_backward(backward, *given), strict=True))
+    return [*[None] * (len(primals) + len(saved)), *map(found.get, function.moving)]
 
 
-def _jvp_of_tangents(primals: Sequence[Array], tangents: Sequence[Any], *, linear: _Linear) -> Any:
-    return jax.jvp(linear, list(primals), list(map(ad.instantiate_zeros, tangents)))
+@partial(jax.jit, static_argnums=0, inline=True)
+def _bind_backward(backward: BackwardCall, *operands: Array) -> Sequence[Array]:
+    if backward.forward.is_interpreted:  # That has effects, and is never split.
+        return backward(*operands)
+    return backward_p.bind(*operands, function=backward, jaxpr=jax.make_jaxpr(backward)(*operands))
 
 
-def _vmap(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, linear: _Linear) -> Any:
-    results = jax.vmap(linear, tuple(dims), axis_size=axis.size)(*operands)
+def _evaluate(*operands: Array, function: Any, **_: Any) -> Sequence[Array]:
+    return function(*operands)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, function: Any, **_: Any) -> Any:
+    return jax.jvp(function, list(primals), list(map(ad.instantiate_zeros, tangents)))
+
+
+def _vmap(axis: Any, operands: Sequence[Array], dims: Any, *, function: Any, **_: Any) -> Any:
+    results = jax.vmap(function, tuple(dims), axis_size=axis.size)(*operands)
     return results, [0] * len(results)
 
 
-def _evaluate(*operands: Array, linear: _Linear) -> Sequence[Array]:
-    return linear(*operands)
+for _primitive in (_tangent_p, backward_p):
+    _primitive.multiple_results = True
+    _primitive.def_impl(_evaluate)
+    ad.primitive_jvps[_primitive] = _jvp
+    batching.fancy_primitive_batchers[_primitive] = _vmap
 
-
-_tangent_p.def_impl(_evaluate)
-_tangent_p.def_abstract_eval(lambda *types, linear: jax.make_jaxpr(linear)(*types).out_avals)
-ad.primitive_jvps[_tangent_p] = _jvp_of_tangents
+_tangent_p.def_abstract_eval(lambda *types, function: jax.make_jaxpr(function)(*types).out_avals)
+backward_p.def_abstract_eval(lambda *types, function, jaxpr: jaxpr.out_avals)
+compat.lowers_its_own_jaxpr(backward_p)
 ad.primitive_transposes[_tangent_p] = _transpose
-batching.fancy_primitive_batchers[_tangent_p] = _vmap
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_evaluate))

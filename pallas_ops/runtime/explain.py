@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.backend import get_default_device
 from jax.extend.core import Jaxpr
 
-from pallas_ops.runtime import gpu, sharding
+from pallas_ops.runtime import gpu, partitioning
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.choice import Choice, choose
 from pallas_ops.runtime.propagation import op_calls
@@ -107,7 +107,7 @@ def _calls(jaxpr: Jaxpr, arrays: Sequence[Any], platform: str) -> Iterator[tuple
     for call, types, gathers in op_calls(jaxpr, [getattr(x, "sharding", None) for x in arrays]):
         shapes = " ".join(t.str_short(short_dtypes=True) for t in types)
         chosen = choose(call, types, platform, "explain")
-        is_split = sharding.follows_signature(call, types, chosen, "explain")
+        is_split = partitioning.follows_signature(call, types, chosen, "explain")
         yield call.op.name, shapes, chosen, gathers if is_split else call.gathers
 
 

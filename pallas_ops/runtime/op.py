@@ -92,8 +92,9 @@ class Backward:
     Attributes:
       run: `run(arrays, saved, cotangents, *, implementation, **options)` returns the cotangents of
         `arrays`, with None for those that have none. It calls ops, so that they choose their own
-        kernels, and `vmap`, sharding and `po.explain` work on it.
-      applies: Whether it takes a call, given the reference's arguments.
+        kernels and `po.explain` lists them. Under sharding, each device runs it on its own shard.
+      applies: Whether it takes a call, given the reference's arguments. If not, the reference's
+        `vjp` runs in its place.
       saves: The options with which the forward pass returns `saved`, starting with its own results.
         With None, nothing is saved.
     """

@@ -6,24 +6,26 @@ lowering, when the platform is known.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.experimental import io_callback
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from pallas_ops.runtime import choice, compat, derivatives, gpu, sharding
+from pallas_ops.runtime import choice, compat, derivatives, gpu, partitioning, sharding
+from pallas_ops.runtime.backward import BackwardCall
 from pallas_ops.runtime.checks import Check
 from pallas_ops.runtime.op import Call, Kernel, Op, Operands
 from pallas_ops.runtime.padding import padded_reference, padding_of
 
+type Context = mlir.LoweringRuleContext
+
 op_p = Primitive("pallas_op")
 op_p.multiple_results = True
-compat.needs_devices_to_lower(op_p)
 
 
 def dispatch(
@@ -136,34 +138,39 @@ def _run_kernel(kernel: Kernel, call: Call, *flat: Array) -> Sequence[Array]:
         return compat.unsliced(jax.tree.leaves(call.apply(kernel.run, operands.arrays, **padding)))
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, platform: str | None) -> Any:
+def _lower(
+    rule: Callable[..., Any], platform: str | None, ctx: Context, *values: Any, **params: Any
+) -> Any:
     """Makes the program's GPU the default device, which is where Mosaic GPU looks for it too."""
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
     device = compat.target_gpu(ctx) if platform == "cuda" else None
     with jax.default_device(device) if device else contextlib.nullcontext():
-        return _lower_choice(ctx, values, call, platform)
+        return rule(ctx, values, platform, **params)
 
 
-def _lower_choice(
-    ctx: mlir.LoweringRuleContext, values: Sequence[Any], call: Call, platform: str
-) -> Any:
-    types: Sequence[Any] = ctx.avals_in
+def _choose(ctx: Context, call: Call, platform: str) -> tuple[choice.Choice, Sequence[int] | None]:
+    """Returns the implementation, and the sizes of any automatic axes that split it."""
+    types, context = ctx.avals_in[: call.tree.num_leaves], ctx.module_context.axis_context
     stage: choice.Stage = "export" if compat.is_exporting(ctx) else "compile"
     chosen = choice.choose(call, types, platform, stage)
+    follows = partitioning.follows_signature(call, types, chosen, stage)
+    return chosen, partitioning.automatic_axes(context) if follows else None
+
+
+def _lower_call(ctx: Context, values: Any, platform: str, *, call: Call) -> Any:
+    types: Sequence[Any] = ctx.avals_in
+    chosen, sizes = _choose(ctx, call, platform)
     if chosen.is_fallback:
         choice.warn_once(call.op.name, chosen.reason)
-    context: Any = ctx.module_context.axis_context
-    is_split = sharding.is_automatic(context)
-    is_split &= sharding.follows_signature(call, types, chosen, stage)
-    if chosen.kernel is None and not is_split:
+    if chosen.kernel is None and sizes is None:
         return mlir.lower_fun(functools.partial(padded_reference, call))(ctx, *values)
 
     def run(*flat: Array) -> Sequence[Array]:
-        if is_split:
+        if sizes is not None:
             # Each shard is lowered later, and picks the kernel of this kind that suits its shape.
             shard = replace(call, implementation=call.implementation or chosen.kind, is_shard=True)
-            bind, sizes = functools.partial(op_p.bind, call=shard), context.abstract_mesh.axis_sizes
-            return sharding.over_automatic_axes(bind, call, flat, sizes)
+            bind = functools.partial(op_p.bind, call=shard)
+            return partitioning.over_automatic_axes(bind, call, flat, sizes)
         assert chosen.kernel is not None
         return _run_kernel(chosen.kernel, call, *flat)
 
@@ -179,7 +186,18 @@ def _lower_choice(
     return results
 
 
+def _lower_backward(
+    ctx: Context, values: Any, platform: str, *, function: BackwardCall, jaxpr: Any
+) -> Any:
+    if (sizes := _choose(ctx, function.as_run, platform)[1]) is None:
+        return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
+    split = functools.partial(partitioning.backward_over_automatic_axes, function, sizes)
+    return mlir.lower_fun(split)(ctx, *values)
+
+
 ad.primitive_jvps[op_p] = functools.partial(derivatives.jvp, op_p)
 batching.fancy_primitive_batchers[op_p] = _vmap
-mlir.register_lowering(op_p, functools.partial(_lower, platform=None))
-mlir.register_lowering(op_p, functools.partial(_lower, platform="cuda"), platform="cuda")
+for _primitive, _rule in ((op_p, _lower_call), (derivatives.backward_p, _lower_backward)):
+    compat.needs_devices_to_lower(_primitive)
+    for _platform in (None, "cuda"):
+        mlir.register_lowering(_primitive, functools.partial(_lower, _rule, _platform), _platform)

@@ -10,6 +10,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
+from pallas_ops.runtime.derivatives import backward_p
 from pallas_ops.runtime.op import Call
 from pallas_ops.runtime.primitive import op_p
 from pallas_ops.runtime.sharding import plan
@@ -18,6 +19,7 @@ type Found = tuple[Call, list[Any], tuple[str, ...]]
 type Shardings = Sequence[Any]
 """A `NamedSharding` for each array that is known to have one, and None for the others."""
 
+_RUN_ON_SHARDS = "shard_map", backward_p.name
 _KEEP_THE_ORDER = (
     "reshape",
     "squeeze",
@@ -60,8 +62,8 @@ def _through(eqn: JaxprEqn, given: Shardings) -> Generator[Found, None, Sharding
         return [_reshaped(given[0], types[0], eqn.outvars[0].aval)]
     results: Shardings = []
     for inner in jaxprs_in_params(eqn.params):
-        # A body's arguments are the last of the operands. Inside a `shard_map` none is split.
-        count = len(inner.invars) * (name != "shard_map")
+        # A body's arguments are the last of the operands.
+        count = len(inner.invars) * (name not in _RUN_ON_SHARDS)
         pairs = zip(given[::-1][:count], types[::-1], inner.invars[::-1], strict=False)
         own = [_reshaped(x, t, var.aval, may_index=True) for x, t, var in pairs]
         results = yield from _follow(inner, own[::-1])

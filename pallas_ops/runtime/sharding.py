@@ -1,27 +1,24 @@
 """Running a call on each device's own shard.
 
 Independent axes stay split as they arrive, and the others are gathered. Meshes with explicit axes
-carry their shardings in the types, so the call becomes a `shard_map` while it is traced. With
-automatic axes only the compiler knows them, and it calls back while it partitions the program.
+carry their shardings in the types, so the call becomes a `shard_map` while it is traced.
+`partitioning` carries out the same plan for automatic axes.
 """
 
-import itertools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from pallas_ops.runtime import compat
 from pallas_ops.runtime.axes import Labels, is_independent
-from pallas_ops.runtime.choice import Choice, Stage
+from pallas_ops.runtime.backward import BackwardCall
 from pallas_ops.runtime.op import Call
 from pallas_ops.runtime.padding import real_rows
 
@@ -37,13 +34,23 @@ class Plan(NamedTuple):
 
     Attributes:
       summed: The mesh axes over which the devices' results are added.
+      added: The operands that are terms of that sum, which only one device may add.
       gathers: A description of each weight or cache that loses some of its splitting.
     """
 
     specs: tuple[PartitionSpec, ...]
     result_specs: tuple[PartitionSpec, ...]
     summed: tuple[str, ...]
+    added: Sequence[int]
     gathers: tuple[str, ...]
+
+
+class Split(NamedTuple):
+    """What each device runs, and the specs of its operands and results."""
+
+    local: Run
+    specs: tuple[PartitionSpec, ...]
+    result_specs: tuple[PartitionSpec, ...]
 
 
 def explicit_mesh(flat: Sequence[Array]) -> Any:
@@ -54,9 +61,9 @@ def explicit_mesh(flat: Sequence[Array]) -> Any:
 
 def over_explicit_axes(run: Run, call: Call, flat: Sequence[Array], mesh: Any) -> Sequence[Array]:
     with jax.sharding.use_abstract_mesh(mesh):
-        run, flat = _with_local_counts(run, call, flat)
+        run, flat = with_local_counts(run, call, flat)
         types = [jax.typeof(x) for x in flat]
-        local, specs, result_specs = _split(
+        local, specs, result_specs = split_call(
             run, call, types, [t.sharding.spec for t in types], mesh
         )
         return jax.shard_map(
@@ -92,72 +99,7 @@ def merge_leading(x: Array, kept: int) -> Array:
     return gathered(x, range(split)).reshape(math.prod(x.shape[:split]), *x.shape[split:])
 
 
-def is_automatic(axis_context: Any) -> bool:
-    """Whether the program being lowered has a mesh that the compiler is yet to split it over.
-
-    Under a `shard_map` that leaves some automatic axes, JAX gives a partitioning rule no mesh. A
-    kernel is then left to the compiler, which gathers its operands over those axes.
-    """
-    if not isinstance(axis_context, mlir.ShardingContext):
-        return False
-    return axis_context.num_devices > 1 and axis_context.abstract_mesh is not None
-
-
-def follows_signature(call: Call, types: Sequence[Any], chosen: Choice, stage: Stage) -> bool:
-    """Whether automatic axes split a call by its signature, and not as the compiler sees fit.
-
-    That is so for a kernel, and for a reference that stands in for one on a weight or a cache,
-    whose loops the compiler would gather those for. An exported program cannot hold the rule.
-    """
-    stands_in = chosen.is_fallback and stage != "export" and any(call.axes(types).resident)
-    return (chosen.kernel is not None or stands_in) and not (call.is_interpreted or call.is_shard)
-
-
-def over_automatic_axes(
-    run: Run, call: Call, flat: Sequence[Array], mesh_sizes: Sequence[int]
-) -> Sequence[Array]:
-    run, flat = _with_local_counts(run, call, flat)
-    labels, result_labels = call.labels(flat), call.axes(flat).results
-
-    def partition(mesh: Any, types: Sequence[Any], result_types: Any) -> tuple[Any, ...]:
-        given = [compat.partition_spec(t, mesh) for t in types]
-        local, *specs = _split(run, call, types, given, mesh)
-        shardings, result_shardings = jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
-        return mesh, local, result_shardings, shardings
-
-    # An axis that no mesh axis divides gets a factor of its own in each array. Or the compiler
-    # would pass part of a mesh axis along it, such as from 16 query heads to a cache of 2.
-    lengths, unique = _common_lengths(labels, flat), itertools.count()
-    uneven = {x for x, n in lengths.items() if all(n % size for size in mesh_sizes if size > 1)}
-
-    def factors(arrays: Sequence[Labels]) -> Any:
-        def factor(label: str) -> str:
-            return f"axis_{label}" + (f"_{next(unique)}" if label in uneven else "")
-
-        return tuple(tuple(map(factor, array)) for array in arrays)
-
-    operands, results = factors(labels), factors(result_labels)
-    pairs = zip(
-        itertools.chain(*operands, *results), itertools.chain(*labels, *result_labels), strict=True
-    )
-    label_of, summed = dict(pairs), set(call.axes(flat).summed) - uneven
-    partitioned = custom_partitioning(lambda *arrays: tuple(run(*arrays)))
-    partitioned.def_partition(
-        partition,
-        decode_shardings=False,
-        sharding_rule=SdyShardingRule(
-            operands,
-            results,
-            need_replication_factors=tuple(
-                f for f, x in label_of.items() if x in uneven or not is_independent(x)
-            ),
-            reduction_factors=tuple(f for f, x in label_of.items() if x in summed),
-        ),
-    )
-    return partitioned(*flat)
-
-
-def _common_lengths(labels: Sequence[Labels], types: Sequence[Any]) -> dict[str, int]:
+def common_lengths(labels: Sequence[Labels], types: Sequence[Any]) -> dict[str, int]:
     """The greatest common divisor of each label's lengths."""
     lengths: dict[str, int] = defaultdict(int)
     for array, t in zip(labels, types, strict=True):
@@ -174,7 +116,7 @@ def plan(
     An operand whose splitting no spec describes has None in `given`, and splits nothing.
     """
     labels, axes = call.labels(types), call.axes(types)
-    lengths, resident = _common_lengths(labels, types), call.positions(types, axes.resident)
+    lengths, resident = common_lengths(labels, types), call.positions(types, axes.resident)
     wishes = [
         (i, axis, label, _names(entry))
         for i, (array, spec) in enumerate(zip(labels, given, strict=True))
@@ -207,39 +149,61 @@ def plan(
         f"{_described(types[i])} over part of a mesh axis" for i in resident if given[i] is None
     ]
     summed = tuple(name for label in axes.summed for name in split.get(label, ()))
-    return Plan(specs(labels), specs(axes.results), summed, tuple(dict.fromkeys(gathers)))
+    added = call.positions(types, axes.added)
+    return Plan(specs(labels), specs(axes.results), summed, added, tuple(dict.fromkeys(gathers)))
 
 
-def _split(
+def split_call(
     run: Run, call: Call, types: Sequence[Any], given: Sequence[Any], mesh: Any
-) -> tuple[Run, tuple[PartitionSpec, ...], tuple[PartitionSpec, ...]]:
-    """What each device runs, and the specs of its operands and results."""
-    specs, result_specs, summed, gathers = plan(call, types, given, mesh)
-    added = call.positions(types, call.axes(types).added)
-    if gathers:
-        message = f"every call of {call.op.name} gathers a weight or a cache: {'; '.join(gathers)}"
+) -> Split:
+    own = plan(call, types, given, mesh)
+    if own.gathers:
+        gathers = "; ".join(own.gathers)
+        message = f"every call of {call.op.name} gathers a weight or a cache: {gathers}"
         warnings.warn(f"{message}. docs/sharding.md says what stays split.", GatherWarning, 2)
 
-    def once(i: int, shard: Array) -> Array:
-        copies = tuple(x for x in summed if not any(x in _names(entry) for entry in specs[i]))
-        return jnp.where(lax.axis_index(copies) == 0, shard, 0) if i in added and copies else shard
+    def local(*shards: Array) -> tuple[Array, ...]:
+        return lax.psum(tuple(run(*_added_once(shards, own))), own.summed)
+
+    return Split(local, own.specs, own.result_specs)
+
+
+def split_backward(backward: BackwardCall, types: Sequence[Any], given: Any, mesh: Any) -> Split:
+    """Splits a backward pass as its forward call. Devices that share an operand add its cotangents.
+
+    Each shard of a sum finds the whole cotangent of a term that only one of them adds.
+    """
+    own = plan(backward.as_run, backward.parts(types)[0], backward.parts(given)[0], mesh)
+    in_use = list(dict.fromkeys(name for spec in own.specs for name in _names(*spec)))
+
+    def shared_over(i: int) -> tuple[str, ...]:
+        apart = *_names(*own.specs[i]), *(own.summed if i in own.added else ())
+        return tuple(name for name in in_use if name not in apart)
 
     def local(*shards: Array) -> tuple[Array, ...]:
-        return lax.psum(tuple(run(*(once(*shard) for shard in enumerate(shards)))), summed)
+        cotangents = backward(*_added_once(shards, own))
+        return tuple(map(lax.psum, cotangents, map(shared_over, backward.wanted)))
 
-    return local, specs, result_specs
+    return Split(local, *backward.laid_out(own.specs, own.result_specs))
+
+
+def _added_once(shards: Sequence[Array], own: Plan) -> Iterator[Array]:
+    """Yields the shards, with zeros for an added term on all but the first device of a sum."""
+    for i, shard in enumerate(shards):
+        copies = tuple(x for x in own.summed if i in own.added and x not in _names(*own.specs[i]))
+        yield jnp.where(lax.axis_index(copies) == 0, shard, 0) if copies else shard
 
 
 def _described(x: Any) -> str:
     return f"{jnp.dtype(x.dtype).name}{list(x.shape)}"
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+def _names(*entries: Any) -> tuple[str, ...]:
+    """The mesh axes in some entries of a `PartitionSpec`."""
+    return tuple(jax.tree.leaves(entries))
 
 
-def _with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run, Sequence[Array]]:
+def with_local_counts(run: Run, call: Call, flat: Sequence[Array]) -> tuple[Run, Sequence[Array]]:
     """Trades `num_rows` for a mask, which splits as the rows do, and has each shard count its part.
 
     A shard keeps its rows in their global order, so its real rows still come first.

@@ -133,6 +133,19 @@ def test_a_tensor_parallel_mlp_has_one_all_reduce(axis_type, h100s):
     assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
+def test_the_gradient_of_sharded_tokens_and_experts_gathers_nothing(h100s):
+    def loss(floats, ids):
+        return jnp.square(po.fused_moe(ids=ids, **floats)).sum()
+
+    case = next(case for case in CASES if case.op is po.fused_moe)
+    mesh = mesh_of(h100s, AxisType.Auto)
+    types = sharded(case.types(16), mesh, lambda x, _: P("model" if x in shared(case) else "data"))
+    ids = types.pop("ids")
+    program = jax.jit(jax.grad(loss)).lower(types, ids).compile()
+    assert collectives(program) == {"all-reduce"}
+    assert "grouped_matmul_backward" in program.as_text()
+
+
 @each_mesh
 def test_sharded_experts_stay_where_they_are(axis_type, h100s):
     case = next(case for case in CASES if case.op is po.fused_moe)

@@ -1,10 +1,5 @@
-"""Sharded calls on four CPU devices.
+"""Sharded calls on four CPU devices."""
 
-The runtime splits a call only to run a kernel, and kernels do not run here. So the `as_if_kernel`
-fixture has the reference play one, which puts the partitioning rules under a numerical test.
-"""
-
-import dataclasses
 from functools import partial
 
 import jax
@@ -15,7 +10,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_ops as po
-from pallas_ops.runtime import Kernel, choice, padding, primitive
 from tests.support import (
     FIRST_CASES,
     QUANTIZERS,
@@ -29,40 +23,6 @@ from tests.support import (
     sweep,
     writes_caches,
 )
-
-_STANDS_IN = jax.make_user_context(None)  # Keeps these programs apart in the caches of `jit`.
-
-
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
-def mesh(request):
-    devices = np.array(jax.devices("cpu")).reshape(2, 2)
-    return Mesh(devices, ("data", "model"), axis_types=(request.param,) * 2)
-
-
-@pytest.fixture(params=[False, True], ids=["reference", "as_if_kernel"])
-def shard_shapes(request, monkeypatch):
-    """The shapes that the stand-in kernel was given, or None when the reference runs as itself."""
-    if not request.param:
-        yield None
-        return
-    shapes, choose = [], choice.choose
-
-    def run(kernel, call, *flat):
-        shapes.append(flat[0].shape)
-        return padding.padded_reference(call, *flat)
-
-    monkeypatch.setattr(
-        choice, "choose", lambda call, types, *_: choose(_named(call), types, "cuda", "explain")
-    )
-    monkeypatch.setattr(primitive, "_run_kernel", run)
-    monkeypatch.setattr(Kernel, "unavailable", lambda self: None)
-    with _STANDS_IN(request.node.nodeid):
-        yield shapes
-
-
-def _named(call):
-    kind = next((kernel.kind for kernel in call.op.kernels), None)
-    return dataclasses.replace(call, implementation=call.implementation or kind)
 
 
 def put(x, mesh, *spec):

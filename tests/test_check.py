@@ -13,9 +13,14 @@ from pallas_ops.__main__ import main
 from pallas_ops.check import bench
 from pallas_ops.check.cases import CASES
 from pallas_ops.check.command import check
-from pallas_ops.check.compare import error, error_but_for_ties
+from pallas_ops.check.compare import (
+    error,
+    error_but_for_ties,
+    error_of_averages,
+    error_of_recurrence,
+)
 from pallas_ops.norm import kernels
-from tests.support import each_op, ops, random
+from tests.support import each_op, ops, random, relative_error
 
 pytestmark = pytest.mark.interpret
 
@@ -43,6 +48,24 @@ def test_one_wrong_value_fails(dtype, wrong):
     got[7] = wrong
     assert error(want, want) == 0
     assert error(got, want) > 1
+
+
+def _by_norm(got, want):
+    with np.errstate(invalid="ignore"):
+        return max(map(relative_error, got, want))
+
+
+@pytest.mark.parametrize("compare", [error, error_of_recurrence, _by_norm])
+@pytest.mark.parametrize(("got", "want"), [(np.nan, 1), (np.inf, 1), (1, np.inf), (1, np.nan)])
+def test_a_value_that_is_not_finite_fails_in_a_later_result(compare, got, want):
+    ones = np.ones((2, 4), np.float32)
+    assert compare([ones, np.float32([[got, 1]])], [ones, np.float32([[want, 1]])]) > 1
+
+
+def test_an_infinite_average_hides_no_error_beside_it():
+    assert (
+        error_of_averages(np.float32([[np.inf, 1], [2, 2]]), np.float32([[np.inf, 1], [1, 1]])) > 1
+    )
 
 
 def test_another_dtype_or_shape_fails():

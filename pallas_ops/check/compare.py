@@ -45,9 +45,10 @@ def error_of_averages(got: Any, want: Any) -> float:
         if a.shape != b.shape or not np.allclose(a, b, rtol=1e-5, atol=1e-3):
             return np.inf
     out, want_out = np.float32(out), np.float32(want_out)
-    if not np.array_equal(np.isnan(out), np.isnan(want_out)):
+    if (finite := _where_finite(out, want_out)) is None:
         return np.inf
-    off, size = (np.linalg.norm(np.nan_to_num(x), axis=-1) for x in (out - want_out, want_out))
+    out, want_out = np.where(finite, out, 0), np.where(finite, want_out, 0)
+    off, size = (np.linalg.norm(x, axis=-1) for x in (out - want_out, want_out))
     tiny = np.finfo(np.float32).tiny
     by_row = off / (0.01 * np.maximum(size, size.mean()) + tiny)
     return float(by_row.max(initial=np.linalg.norm(off) / (0.004 * np.linalg.norm(size) + tiny)))
@@ -58,6 +59,12 @@ def error_of_recurrence(got: Any, want: Any) -> float:
     return max(map(error_of_averages, got, want)) / 2
 
 
+def _where_finite(got: Any, want: Any) -> np.ndarray | None:
+    """Returns where both arrays are finite, or None if their NaNs or infinities differ."""
+    finite = np.isfinite(got) & np.isfinite(want)
+    return finite if np.array_equal(got[~finite], want[~finite], equal_nan=True) else None
+
+
 def _array_error(got: np.ndarray, want: np.ndarray) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return np.inf
@@ -65,8 +72,7 @@ def _array_error(got: np.ndarray, want: np.ndarray) -> float:
     if jnp.issubdtype(dtype, jnp.integer):
         return 0.0 if np.array_equal(got, want) else np.inf
     got, want = got.astype(np.float32), want.astype(np.float32)
-    finite = np.isfinite(want) & np.isfinite(got)
-    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+    if (finite := _where_finite(got, want)) is None:
         return np.inf
     if not finite.any():
         return 0.0

@@ -19,8 +19,9 @@ def attention_backward(
     k: Array,
     v: Array,
     d_out: Array,
+    out: Array,
     lse: Array,
-    delta: Array,
+    d_lse: Array | None,
     cu_seqlens: Array,
     cu_seqlens_k: Array,
     **options: Any,
@@ -28,7 +29,6 @@ def attention_backward(
     """The cotangents of q, k and v. A logit's is its probability times `d_out @ v - delta`.
 
     Args:
-      delta: For each query, `d_out @ out` less the cotangent of its log-sum-exp.
       options: The `window`, `scale` and `softcap`, and `aligns_ends`. Without that, a sequence's
         first query is level with its first key.
     """
@@ -39,7 +39,15 @@ def attention_backward(
     # JAX cannot transpose a loop of run-time length, so further derivatives visit every block.
     gradients = jax.custom_jvp(partial(run, skips=True))
     gradients.defjvp(partial(jax.jvp, partial(run, skips=False)))
-    return gradients(q, k, v, d_out, lse, delta, cu_seqlens, cu_seqlens_k)
+    return gradients(
+        q, k, v, d_out, lse, delta_of(d_out, out, lse, d_lse), cu_seqlens, cu_seqlens_k
+    )
+
+
+def delta_of(d_out: Array, out: Array, lse: Array, d_lse: Array | None) -> Array:
+    """For each query that sees a key, `d_out @ out` less the cotangent of its log-sum-exp."""
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
+    return jnp.where(lse == -jnp.inf, 0, delta if d_lse is None else delta - d_lse)
 
 
 def _packed(

@@ -13,7 +13,7 @@ from jax import Array
 
 from pallas_ops.attention import bwd, packed
 from pallas_ops.references.attention import rotated, sequence_of_rows
-from pallas_ops.references.attention_backward import attention_backward
+from pallas_ops.references.attention_backward import attention_backward, delta_of
 from pallas_ops.references.batching import over_leading_axes
 from pallas_ops.runtime import Op, dispatch
 from pallas_ops.runtime.choice import nearest
@@ -22,7 +22,8 @@ from pallas_ops.runtime.op import Backward, backward_kernels
 
 def _axes(q: Any, k: Any, *others: Any, **options: Any) -> str:
     """A lone KV head's cotangents would be sums over the shards of q, so q is then whole too."""
-    signature = "...nHd, ...mHd, ...mHe, ...nHe, ...nH, ...nH, ...s, ...s -> ...nHd, ...mHd, ...mHe"
+    arguments = "...nHd, ...mHd, ...mHe, ...nHe, ...nHe, ...nH, ...nH, ...s, ...s"
+    signature = f"{arguments} -> ...nHd, ...mHd, ...mHe"
     return signature if k.shape[-2] > 1 else signature.replace("nH", "ng").replace("H", "h")
 
 
@@ -42,11 +43,12 @@ def _varlen(
     q, k, v, cu_seqlens, rope_cache, cu_seqlens_k, sinks = arrays
     offsets = cu_seqlens, cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
     (q, k), unrotate = jax.vjp(partial(_rotated, cu_seqlens), q, k, rope_cache)
-    dq, dk, dv, delta = _gradients(
-        (q, k, v), offsets, saved, cotangents, aligns_ends=True, **options
-    )
+    dq, dk, dv = _gradients((q, k, v), offsets, saved, cotangents, aligns_ends=True, **options)
     (dq, dk, d_table), d_sinks = unrotate((dq, dk)), None
     if sinks is not None:
+        delta = delta_of(
+            cotangents[0], saved[0], saved[1], cotangents[1] if options["return_lse"] else None
+        )
         lse, logits = saved[1], jnp.broadcast_to(sinks.astype(jnp.float32), delta.shape)
         probs = jnp.exp(jnp.where(lse == -jnp.inf, -jnp.inf, logits - lse))
         d_sinks = -(probs * delta).sum(range(delta.ndim - 1))
@@ -58,7 +60,7 @@ def _dot_product(
 ) -> tuple[Array | None, ...]:
     offsets = [jnp.stack([jnp.zeros_like(lengths), lengths], -1) for lengths in arrays[3:5]]
     options |= {"aligns_ends": False, "softcap": None}
-    return *_gradients(arrays[:3], offsets, saved, cotangents, **options)[:3], *[None] * 5
+    return *_gradients(arrays[:3], offsets, saved, cotangents, **options), *[None] * 5
 
 
 def _gradients(
@@ -71,13 +73,11 @@ def _gradients(
     implementation: str | None,
     **options: Any,
 ) -> tuple[Array, ...]:
-    """Returns the cotangents of q, k and v, and the `delta` that they were computed from."""
-    (out, lse), d_out = saved, cotangents[0]
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
-    delta = jnp.where(lse == -jnp.inf, 0, delta - cotangents[1] if return_lse else delta)
-    arrays = *qkv, d_out.astype(qkv[0].dtype), lse, delta, *offsets
+    d_out, d_lse = cotangents[0].astype(qkv[0].dtype), cotangents[1] if return_lse else None
     chosen = nearest(_BACKWARD, implementation)
-    return *dispatch(_BACKWARD, *arrays, **options, implementation=chosen), delta
+    return dispatch(
+        _BACKWARD, *qkv, d_out, *saved, d_lse, *offsets, **options, implementation=chosen
+    )
 
 
 def _rotated(cu_seqlens: Array, q: Array, k: Array, table: Array | None) -> tuple[Array, Array]:

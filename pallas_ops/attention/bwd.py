@@ -8,7 +8,7 @@ every run gives the same bits.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -24,7 +24,7 @@ from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.pack_gqa import PackGQA
 from pallas_ops.attention.persistent import PersistentKernel
-from pallas_ops.attention.query_tiles import QueryTile, token_of
+from pallas_ops.attention.query_tiles import Offsets, QueryTile, token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
 from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import gather, indexed, sm90, tma
@@ -40,28 +40,32 @@ from pallas_ops.references.attention import Window
 _MOST_CHUNKS = 4  # Of the results, in a consumer's registers.
 
 
+class _Saved(NamedTuple):
+    """What the launch for dq works out the queries' statistics from, by rows as in a `_Side`."""
+
+    out: Ref
+    lse: Ref
+    d_lse: Ref | None
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Side:
     """The pair (q, d_out) or (k, v), as `[rows, D]`, whose heads are packed as `gqa` says.
 
     Attributes:
-      stats: For the queries, `[2, kv_heads, packed rows]`: the base-2 log-sum-exp, and delta.
+      stats: For the queries, `[2, kv_heads, packed rows]`: the base-2 log-sum-exp, and delta. The
+        launch for dq writes them, and has `_Saved` in their place.
     """
 
     arrays: Sequence[Ref]
-    stats: Ref | None
+    stats: Any
     gqa: PackGQA = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, arrays: Sequence[Array], kv_heads: int, stats: Array | None = None) -> Self:
+    def of(cls, arrays: Sequence[Array], kv_heads: int, stats: _Saved | None = None) -> Self:
         gqa = PackGQA.of(arrays[0].reshape(-1, *arrays[0].shape[-2:]), kv_heads)
-        rows = (x.reshape(gqa.total_rows, -1) for x in arrays)
-        if stats is not None:
-            stats = (
-                stats.reshape(2, -1, kv_heads, gqa.group).swapaxes(1, 2).reshape(2, kv_heads, -1)
-            )
-        return cls([jnp.pad(x, [(0, 0), (0, -x.shape[1] % 8)]) for x in rows], stats, gqa)
+        return cls(list(map(_by_rows, arrays)), stats, gqa)
 
     @property
     def chunks(self) -> list[int]:
@@ -69,6 +73,10 @@ class _Side:
 
     def index(self, head: Array, row: Array, stop: Array) -> Array:
         return jnp.where(row < stop, self.gqa.flat_index(0, head, row), -1)
+
+
+def _by_rows(x: Array) -> Array:
+    return jnp.pad(x.reshape(-1, x.shape[-1]), [(0, 0), (0, -x.shape[-1] % 8)])
 
 
 def attention_backward(
@@ -79,9 +87,9 @@ def attention_backward(
     scale: float,
     softcap: float | None,
 ) -> list[Array]:
-    q, k, v, d_out, lse, delta, cu_seqlens, cu_seqlens_k = arrays
-    stats = jnp.stack([jnp.where(lse == -jnp.inf, 0, lse * LOG2_E), delta])
-    queries, keys = _Side.of([q, d_out], k.shape[-2], stats), _Side.of([k, v], k.shape[-2])
+    q, k, v, d_out, out, lse, d_lse, cu_seqlens, cu_seqlens_k = arrays
+    saved = _Saved(_by_rows(out), *jax.tree.map(jnp.ravel, (lse, d_lse)))
+    queries, keys = _Side.of([q, d_out], k.shape[-2], saved), _Side.of([k, v], k.shape[-2])
     batch = math.prod(q.shape[:-3])
     of_q, of_k = (
         (cu_seqlens.reshape(batch, -1), q.shape[-3]),
@@ -89,11 +97,12 @@ def attention_backward(
     )
 
     def sequences(own: Any, other: Any) -> QueryTile:
-        found = query_tiles.packed_sequences(*own, *other)
+        found = Offsets(*own, *other).sequences()
         return found if aligns_ends else found._replace(shift=found.key_start - found.row)
 
     run = partial(_launch, has_wgmma, Variant(scale, softcap))
-    results = run(queries, keys, sequences(of_q, of_k), Mask(*window), [0])
+    *results, stats = run(queries, keys, sequences(of_q, of_k), Mask(*window), [0])
+    queries = replace(queries, stats=stats.reshape(2, k.shape[-2], -1))
     for wanted in [[0, 1]] if sum(keys.chunks) <= _MOST_CHUNKS else [[0], [1]]:
         results += run(keys, queries, sequences(of_k, of_q), Mask(*window[::-1]), wanted)
     pairs = zip(results, (q, k, v), strict=True)
@@ -109,7 +118,10 @@ def _launch(
     mask: Mask,
     wanted: Sequence[int],
 ) -> list[Array]:
-    """Returns the cotangents of the `wanted` of its own arrays. The schedule counts in tokens."""
+    """Returns the cotangents of the `wanted` of its own arrays, and any stats that it writes.
+
+    The schedule counts in tokens.
+    """
     gqa, group = own.gqa, other.gqa.group
     config = Config.for_gradients(own.chunks, sum(own.chunks[i] for i in wanted), has_wgmma)
     rows = sequences.with_gqa_packing(gqa.group)
@@ -130,10 +142,12 @@ def _launch(
     kernel = PersistentKernel(
         config, gqa.kv_heads, gqa.group, heads_in_l2(gqa.kv_heads, head_bytes)
     )
+    types = [jax.ShapeDtypeStruct(own.arrays[i].shape, own.arrays[i].dtype) for i in wanted]
+    stats = [jax.ShapeDtypeStruct((2 * gqa.total_rows,), jnp.float32)] if own.stats else []
     return kernel.launch(
-        "attention_backward",
+        "attention_backward_dq" if own.stats else "attention_backward_dkv",
         (tiles, Mask(), variant, (own, other)),
-        [jax.ShapeDtypeStruct(own.arrays[i].shape, own.arrays[i].dtype) for i in wanted],
+        types + stats,
         _Loader.scratch(config, own),
         [Helper(40, _Loader.produce)],
         consume,
@@ -210,25 +224,38 @@ class _Consumer:
 
     def visit(self, work: WorkTile) -> None:
         row, stop = work.tile.row + self.index * MMA_M, work.tile.row_stop
-        sums = [sm90.filled((MMA_M, self.own.chunks[i] * ATOM), 0) for i in self.wanted]
-        stats = None
-        if self.own.stats is not None:
-            rows = jnp.clip(row + sm90.row_index(), 0, jnp.maximum(stop - 1, 0))
-            stats = [indexed.load_values(self.own.stats.at[i, work.head], rows) for i in (0, 1)]
+        rows, pipeline = self.own.index(work.head, row + sm90.row_index(), stop), self.loader.own
+        zeros = [sm90.filled((MMA_M, self.own.chunks[i] * ATOM), 0) for i in self.wanted]
+        stats = self.own.stats and self._write_stats(work.head, row, rows)
 
-        @pl.when(work.steps > 0)
-        def _() -> None:
-            self.loader.own.consumer_wait(work.q_step)
+        def add_up() -> list[Array]:
+            stage, own_rows = pipeline.consumer_wait(work.q_step), pl.ds(self.index * MMA_M, MMA_M)
+            lefts = [[x.at[stage, i, own_rows] for i in range(x.shape[1])] for [x] in pipeline.smem]
+            step = partial(self._mainloop, work, row, lefts, stats)
+            sums = lax.fori_loop(0, work.steps, step, zeros)
+            pipeline.consumer_release(work.q_step)
+            return sums
 
-        step = partial(self._mainloop, work, row, stats)
-        sums = lax.fori_loop(0, work.steps, step, sums)
-        pl.when(work.steps > 0)(lambda: self.loader.own.consumer_release(work.q_step))
-        rows = self.own.index(work.head, row + sm90.row_index(), stop)
-        for i, result, acc in zip(self.wanted, self.results, sums, strict=True):
+        sums = lax.cond(work.steps > 0, add_up, lambda: zeros)
+        for i, result, acc in zip(self.wanted, self.results, sums, strict=False):
             indexed.store_rows(result, rows, acc if i else acc * self.variant.scale)
 
+    def _write_stats(self, head: Array, first_row: Array, rows: Array) -> list[Array]:
+        """Returns the stats of its queries, which it also leaves for the launch for dk and dv."""
+        (out, lse, d_lse), gqa = self.own.stats, self.own.gqa
+        load = partial(indexed.load_rows, rows=rows, in_any_order=True)
+        products = load(out).astype(jnp.float32) * load(self.own.arrays[1]).astype(jnp.float32)
+        delta, own = products.sum(1), indexed.load_values(lse, jnp.maximum(rows, 0))
+        if d_lse is not None:
+            delta -= indexed.load_values(d_lse, jnp.maximum(rows, 0))
+        stats = [jnp.where(own == -jnp.inf, 0, x) for x in (own * LOG2_E, delta)]
+        for i, values in enumerate(stats):
+            index = (i * gqa.kv_heads + head) * gqa.rows + first_row + sm90.row_index()
+            indexed.store_rows(self.results[-1], jnp.where(rows >= 0, index, -1), values)
+        return stats
+
     def _mainloop(
-        self, work: WorkTile, row: Array, stats: Any, i: Array, sums: Sequence[Array]
+        self, work: WorkTile, row: Array, lefts: Any, stats: Any, i: Array, sums: Sequence[Array]
     ) -> list[Array]:
         """Takes one step. The softmax overlaps the second product, and its cotangent the third."""
         pipeline, first = self.loader.other, work.first_key + i * self.config.tile_n
@@ -246,13 +273,10 @@ class _Consumer:
             return (token + work.tile.shift) * self.other.gqa.group - first
 
         def start_products(which: int, acc: sm90.Accumulator) -> int:
-            [own], streamed = self.loader.own.smem[which], pipeline.smem[which][0].at[stage]
-            for chunk in range(own.shape[1]):
-                left = own.at[
-                    self.loader.own.stage(work.q_step), chunk, pl.ds(self.index * MMA_M, MMA_M)
-                ]
+            streamed = pipeline.smem[which][0].at[stage]
+            for chunk, left in enumerate(lefts[which]):
                 acc.mma(left, streamed.at[chunk].transpose((1, 0)))
-            return own.shape[1]
+            return len(lefts[which])
 
         def start_sum(which: int, weights: Array, acc: sm90.Accumulator) -> int:
             """The scores' cotangents weight dq and dk, and the probabilities weight dv."""

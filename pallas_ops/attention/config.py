@@ -88,7 +88,7 @@ class Config:
         v_chunks = consumers * pl.cdiv(rank, consumers * ATOM)
         qk_chunks = max(pl.cdiv(dim, ATOM), v_chunks)
         config = cls(qk_chunks, v_chunks, consumers, 64, 1, 2, splits_columns=True, overlaps=False)
-        return replace(config, takes_turns=True)._deepened(qk_chunks)
+        return config._deepened(qk_chunks)
 
     @classmethod
     def for_sm80(cls, dim: int, value_dim: int, rows: int, *, is_latent: bool) -> Self:
@@ -130,6 +130,11 @@ class Config:
         return self.consumers if self.splits_columns else 1
 
     @property
+    def hands_over(self) -> bool:
+        """Whether one of two consumers with the same queries does the softmax for both."""
+        return self.column_parts == 2 and self.has_wgmma
+
+    @property
     def width(self) -> int:
         """The columns of one consumer's accumulator."""
         return self.v_chunks * ATOM // self.column_parts
@@ -153,5 +158,5 @@ class Config:
         """With as many stages of `kv_chunks` as shared memory holds beside Q, up to `most`."""
         smem = gpu.smem_bytes(gpu.HOPPER if self.has_wgmma else None)
         rows = (smem - _SMALL_BUFFERS) // (2 * ATOM)
-        free = rows - self.q_stages * self.qk_chunks * self.tile_m
+        free = rows - self.q_stages * self.qk_chunks * self.tile_m - self.hands_over * MMA_M
         return replace(self, kv_stages=min(free // (kv_chunks * self.tile_n), most))

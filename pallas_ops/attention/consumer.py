@@ -4,21 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.stream import Loader
-from pallas_ops.attention.mainloop import Step, mainloop, serial_mainloop
+from pallas_ops.attention.mainloop import Handover, Step, mainloop, serial_mainloop
 from pallas_ops.attention.query_tiles import token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
-from pallas_ops.mosaic import indexed, sm90
+from pallas_ops.mosaic import indexed, sm90, threads
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import ceil_div
-from pallas_ops.mosaic.pipeline import Turns
+from pallas_ops.mosaic.pipeline import Pipeline, Turns
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
 
 type Store = Callable[[Array, WorkTile, WarpgroupSoftmax, Array], None]
@@ -34,6 +35,7 @@ class Consumer:
     variant: Variant
     loader: Loader
     store: Store
+    handover: Pipeline | None
 
     @property
     def config(self) -> Config:
@@ -50,7 +52,9 @@ class Consumer:
 
     def run(self) -> None:
         self.turns.begin()
-        self.scheduler.each_tile(self._attend, even_if_empty=True)
+        steps, _ = self.scheduler.each_tile(self._attend, even_if_empty=True)
+        if (handover := self.handover) is not None:
+            pl.when(self.index == 0)(lambda: handover.producer_tail(steps))
         if self.config.has_wgmma:
             plgpu.wait_smem_to_gmem(0)
 
@@ -71,7 +75,8 @@ class Consumer:
 
         def attend() -> None:
             operands = _Operands(self, own)
-            serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma))
+            handover = self.handover and Handover(self.handover, self.index == 0, kv_step)
+            serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma), handover=handover)
             loop = mainloop if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
             self._finish(own, sink, *results)
@@ -127,10 +132,13 @@ class _Operands:
         self.loader.k.wait(self.work.kv_step + step)
 
     def start_qk(self, step: Step, scores: Accumulator) -> None:
-        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(self.work.kv_step + step)
+        step, first = self.work.kv_step + step, jnp.int32(0)
+        if self.consumer.config.hands_over:  # Or the descriptors of so many chunks would spill.
+            step, first = threads.known_uniform(step), threads.known_uniform(first)
+        q, k = self.loader.q.tile(self.work.q_step), self.loader.k.tile(step)
         self.consumer.turns.wait()
         for i in range(k.shape[0]):
-            scores.mma(q.at[i, pl.ds(self.consumer.top, MMA_M)], k.at[i].transpose((1, 0)))
+            scores.mma(q.at[first + i, pl.ds(self.consumer.top, MMA_M)], k.at[i].transpose((1, 0)))
 
     def finish_qk(self, step: Step, scores: Accumulator, pending: int) -> Array:
         self.consumer.turns.pass_on()

@@ -5,16 +5,23 @@ product of probabilities and values, as in FlashAttention-3, so K runs one stage
 The serial mainloop finishes each step first, as in FlashAttention-2, and runs on `mma.sync` too.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic import sm90, tma
 from pallas_ops.mosaic.cores import Cores
+from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator, filled, scaled_unless_ones, with_accumulator
+from pallas_ops.runtime import compat
 
 Step = Array | int
 
@@ -65,8 +72,10 @@ def mainloop(
     ) -> Any:
         products = operands.finish_qk(step, scores, pending)
         updated = softmax.update(products, variant, partial(operands.mask, step))
-        # Without a branch after the softmax, the assembler waits for the values before it.
+        # Without a use and a branch after the softmax, the wait for the values moves before it.
         updated = lax.optimization_barrier(updated)
+        if pending:
+            sm90.compute_here(updated[0].row_sum)
         pl.when(step + 1 < steps)(lambda: operands.wait_for_k(step + 1))
         return updated
 
@@ -107,6 +116,36 @@ def mainloop(
     return softmax.summed_over_quad(), acc
 
 
+class Handover(NamedTuple):
+    """Passes a step's probabilities from the consumer that `leads` to one with the same queries.
+
+    Attributes:
+      first_step: The steps that the pipeline took before this tile.
+    """
+
+    pipeline: Pipeline
+    leads: Array
+    first_step: Array
+
+    @staticmethod
+    def scratch(tile_n: int, dtype: DTypeLike) -> Pipeline:
+        smem = tma.swizzled_smem((MMA_M, tile_n), dtype), plgpu.SMEM((MMA_M,), jnp.float32)
+        return Pipeline.scratch(smem, 1, arrivals=1, consumers=1)
+
+    def send(self, step: Array, probs: Array, row_max: Array) -> None:
+        self.pipeline.producer_acquire(self.first_step + step)
+        self.pipeline.smem[0][...] = probs
+        compat.store(self.pipeline.smem[1], row_max)
+        self.pipeline.producer_commit(self.first_step + step)
+
+    def receive(self, step: Array) -> tuple[Array, Array]:
+        self.pipeline.consumer_wait(self.first_step + step)
+        probs = plgpu.load(self.pipeline.smem[0], layout=sm90.MATRIX)
+        row_max = plgpu.load(self.pipeline.smem[1], layout=sm90.PER_ROW, optimized=False)
+        self.pipeline.consumer_release(self.first_step + step)
+        return probs, row_max
+
+
 def serial_mainloop(
     operands: Operands,
     variant: Variant,
@@ -115,28 +154,44 @@ def serial_mainloop(
     tile_n: int,
     width: int,
     cores: Cores,
+    handover: Handover | None = None,
 ) -> tuple[WarpgroupSoftmax, Array]:
     """Like `mainloop`, but each step is done with its stage before the next begins."""
 
-    def each_step(step: Array, carry: Any) -> tuple[WarpgroupSoftmax, Array]:
+    def lead(step: Array, softmax: WarpgroupSoftmax) -> tuple[WarpgroupSoftmax, Array, Array]:
         def qk(scores: Accumulator) -> Array:
             operands.start_qk(step, scores)
             return operands.finish_qk(step, scores, 0)
 
-        def pv(probs: Array, acc: Accumulator) -> Array:
-            operands.start_pv(step, operands.as_operand(probs), acc)
-            return acc.read()
+        products = cores.with_accumulators([(MMA_M, tile_n)], qk)
+        softmax, probs, rescale = softmax.update(products, variant, partial(operands.mask, step))
+        probs = operands.as_operand(probs)
+        if handover is not None:
+            handover.send(step, probs, softmax.row_max)
+        return softmax, probs, rescale
 
-        (softmax, acc), mask = carry, partial(operands.mask, step)
-        operands.wait_for_k(step)
-        softmax, probs, rescale = softmax.update(
-            cores.with_accumulators([(MMA_M, tile_n)], qk), variant, mask
-        )
-        acc = cores.with_accumulators([scaled_unless_ones(acc, rescale)], partial(pv, probs))
-        operands.release_v(step)
-        return softmax, acc
+    def follow(step: Array, softmax: WarpgroupSoftmax) -> tuple[WarpgroupSoftmax, Array, Array]:
+        assert handover is not None
+        probs, row_max = handover.receive(step)
+        softmax, rescale = softmax.add(probs.astype(jnp.float32), row_max)
+        return softmax, probs, rescale
 
-    start = WarpgroupSoftmax.empty(), filled((MMA_M, width), 0)
-    softmax, acc = lax.fori_loop(0, steps, each_step, start)
+    def run(weigh: Callable[[Array, WarpgroupSoftmax], Any]) -> tuple[WarpgroupSoftmax, Array]:
+        def each_step(step: Array, carry: Any) -> tuple[WarpgroupSoftmax, Array]:
+            def pv(acc: Accumulator) -> Array:
+                operands.start_pv(step, probs, acc)
+                return acc.read()
+
+            operands.wait_for_k(step)
+            softmax, probs, rescale = weigh(step, carry[0])
+            acc = cores.with_accumulators([scaled_unless_ones(carry[1], rescale)], pv)
+            operands.release_v(step)
+            return softmax, acc
+
+        start = WarpgroupSoftmax.empty(), filled((MMA_M, width), 0)
+        return lax.fori_loop(0, steps, each_step, start)
+
+    both = partial(run, lead), partial(run, follow)
+    softmax, acc = run(lead) if handover is None else lax.cond(handover.leads, *both)
     operands.release_q()
     return softmax.summed_over_quad(), acc

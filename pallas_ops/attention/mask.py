@@ -67,8 +67,9 @@ class Mask:
             return self._narrow(start, stop, position(row))
 
         def is_before(side: int, x: Array) -> Array:
-            bound = bounds(sm90.row_index())[side]
-            return sm90.column_index(x) < (sm90.spread(bound, x) if bound.ndim else bound)
+            """Only two bits of a column depend on the thread. The rest make a constant."""
+            bound, column = bounds(sm90.row_index())[side], sm90.column_index(x)
+            return column & ~6 < (sm90.spread(bound, x) if bound.ndim else bound) - (column & 6)
 
         latest_start, earliest_stop = bounds(jnp.int32(len(scores) - 1))[0], bounds(jnp.int32(0))[1]
         if latest_start is not None:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_ops.attention import query_tiles
+from pallas_ops.attention import list_tiles, query_tiles
 from pallas_ops.attention.mask import Mask
-from pallas_ops.attention.query_tiles import QueryTile
+from pallas_ops.attention.query_tiles import Offsets, QueryTile
 from pallas_ops.attention.variant import Variant
+from pallas_ops.mosaic.launch import persistent_blocks
 from pallas_ops.mosaic.sm90 import refuses_f32
 from pallas_ops.references.attention import Window
 
@@ -23,6 +24,7 @@ class Problem:
     """A call, with all its buckets taken as one: q, k and v are `[tokens, heads, D]`.
 
     Attributes:
+      offsets: What the `sequences` come from, if they are packed.
       most_keys: The keys in one bucket.
     """
 
@@ -30,6 +32,7 @@ class Problem:
     k: Array
     v: Array
     sequences: QueryTile
+    offsets: Offsets | None
     most_keys: int
     rope_cache: Array | None
     mask: Mask
@@ -39,6 +42,17 @@ class Problem:
 
     def query_tiles(self, tile_m: int) -> Array:
         return query_tiles.query_tiles(self.sequences, len(self.q), tile_m)
+
+    def balanced_tiles(self, tile_m: int) -> Array:
+        """The same for persistent blocks: longest first, if they differ and take several waves."""
+        if self.offsets is not None and list_tiles.takes(self.offsets):
+            return list_tiles.list_tiles(self.offsets, self.mask, tile_m)
+        tiles = self.query_tiles(tile_m)
+        count = len(tiles) * self.q.shape[1]
+        is_uneven = self.mask.left is None and jnp.size(self.sequences.row) > 3
+        if is_uneven and count > persistent_blocks(count):
+            return query_tiles.longest_first(tiles, self.mask, tile_m)
+        return tiles
 
     def result_types(self) -> list[jax.ShapeDtypeStruct]:
         """The output, and the log-sum-exp with one axis."""
@@ -78,9 +92,11 @@ def varlen_attention(
 ) -> list[Array]:
     offsets = cu_seqlens.reshape(math.prod(q.shape[:-3]), -1)
     key_offsets = offsets if cu_seqlens_k is None else cu_seqlens_k.reshape(offsets.shape)
-    sequences = query_tiles.packed_sequences(offsets, q.shape[-3], key_offsets, k.shape[-3])
+    given = Offsets(offsets, q.shape[-3], key_offsets, k.shape[-3])
     variant = Variant(scale, softcap, sinks).as_input()
-    return _run(attend, q, k, v, sequences, rope_cache, Mask(*window), variant, **options)
+    return _run(
+        attend, q, k, v, (given.sequences(), given), rope_cache, Mask(*window), variant, **options
+    )
 
 
 def dot_product_attention(
@@ -97,13 +113,15 @@ def dot_product_attention(
 ) -> list[Array]:
     lengths = q_lengths.ravel(), q.shape[-3], kv_lengths.ravel(), k.shape[-3]
     sequences, options = query_tiles.padded_sequences(*lengths), (q.dtype, return_lse)
-    return _run(attend, q, k, v, sequences, None, Mask(*window), Variant(scale), *options)
+    return _run(attend, q, k, v, (sequences, None), None, Mask(*window), Variant(scale), *options)
 
 
 def _run(
-    attend: Attend, q: Array, k: Array, v: Array, sequences: QueryTile, *rest: Any, **options: Any
+    attend: Attend, q: Array, k: Array, v: Array, sequences: Any, *rest: Any, **options: Any
 ) -> list[Array]:
     flat_q, flat_k, flat_v = (x.reshape(-1, *x.shape[-2:]) for x in (q, k, v))
-    problem = Problem(flat_q, flat_k, flat_v, sequences, k.shape[-3], *rest, **options)
+    problem = Problem(
+        flat_q, flat_k, flat_v, sequences[0], sequences[1], k.shape[-3], *rest, **options
+    )
     results = attend(problem)[: 1 + problem.return_lse]
     return [x.reshape(*q.shape[:-1], *x.shape[2:]) for x in results]

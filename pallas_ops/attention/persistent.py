@@ -25,8 +25,8 @@ from pallas_ops.attention.kv.contiguous import ContiguousLoader
 from pallas_ops.attention.kv.latent import LatentLoader
 from pallas_ops.attention.kv.paged import PagedLoader
 from pallas_ops.attention.kv.stream import Helper
+from pallas_ops.attention.mainloop import Handover
 from pallas_ops.attention.mask import Mask
-from pallas_ops.attention.query_tiles import longest_first
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2, long_enough
 from pallas_ops.attention.softmax import WarpgroupSoftmax
 from pallas_ops.attention.variant import Variant
@@ -56,10 +56,7 @@ def attend_contiguous(problem: packed.Problem, config: Config) -> list[Array]:
         jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)])
         for x in (problem.q, problem.k, problem.v)
     )
-    tiles, heads, kv_heads = problem.query_tiles(config.tile_m), q.shape[1], k.shape[1]
-    is_uneven = problem.mask.left is None and jnp.size(problem.sequences.row) > 3
-    if is_uneven and len(tiles) * heads > persistent_blocks(len(tiles) * heads):
-        tiles = longest_first(tiles, problem.mask, config.tile_m)
+    tiles, heads, kv_heads = problem.balanced_tiles(config.tile_m), q.shape[1], k.shape[1]
     live_keys = (
         problem.most_keys if problem.mask.left is None else problem.mask.left + config.tile_m
     )
@@ -77,7 +74,7 @@ def attend_contiguous(problem: packed.Problem, config: Config) -> list[Array]:
         ContiguousLoader.scratch(config, q.dtype, rotates),
         ContiguousLoader.helpers(rotates),
         forward(store),
-        TmaEpilogue.scratch(config.consumers, staged, problem.out_dtype),
+        (TmaEpilogue.scratch(config.consumers, staged, problem.out_dtype), None),
     )
     return [out[..., :value_dim], *lse]
 
@@ -121,6 +118,7 @@ def attend_paged(name: str, problem: paged.Problem, config: Config) -> list[Arra
         loader.scratch(config, sources),
         loader.helpers(gqa, problem.layout, sources),
         forward(store),
+        (None, Handover.scratch(config.tile_n, sources.q.dtype) if config.hands_over else None),
     )
     results, partials = jax.tree.map(lambda x, like: x.reshape(like.shape), written, types)
     return split.combine(tiles, partials, results)
@@ -131,11 +129,16 @@ type Consume = Callable[[Array, TileScheduler, Variant, Any, Any, Any, Any], Non
 
 
 def forward(store: Callable[[Any, Any, Array, WorkTile, WarpgroupSoftmax, Array], None]) -> Consume:
-    """The forward pass's consumer. Its epilogue, `store`, first takes the results and a scratch."""
+    """The forward pass's consumer, whose scratch is its epilogue's and that of a `Handover`.
+
+    The epilogue, `store`, first takes the results and its scratch.
+    """
 
     def consume(index: Array, scheduler: TileScheduler, variant: Variant, *rest: Any) -> None:
-        loader, _, results, scratch = rest
-        Consumer(index, scheduler, variant, loader, partial(store, results, scratch)).run()
+        loader, _, results, (staging, handover) = rest
+        Consumer(
+            index, scheduler, variant, loader, partial(store, results, staging), handover
+        ).run()
 
     return consume
 
@@ -157,7 +160,7 @@ class PersistentKernel:
         loader: Any,
         helpers: Sequence[Helper],
         consume: Consume,
-        epilogue_scratch: Any = None,
+        consumer_scratch: Any = None,
     ) -> Any:
         """Runs the kernel on the tiles, the mask, the variant and the loader's sources."""
         config, blocks = self.config, persistent_blocks(len(inputs[0]) * self.heads)
@@ -189,7 +192,7 @@ class PersistentKernel:
             blocks=blocks,
             inputs=inputs,
             result_types=result_types,
-            shared=[(loader, epilogue_scratch)],
+            shared=[(loader, consumer_scratch)],
             gives_layouts=True,
             warpgroups=config.consumers + len(helpers),
         )

@@ -6,8 +6,10 @@ int32 `[tiles, fields]`, with a `QueryTile` in each row.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -43,6 +45,13 @@ class QueryTile(NamedTuple):
     def read(cls, tiles: Ref, index: Array) -> Self:
         return cls(*(tiles[index, i] for i in range(len(cls._fields))))
 
+    @classmethod
+    def aligned_at_ends(cls, *edges: Array, sequence: Array) -> Self:
+        """A whole sequence, from where its rows and then its keys start and stop."""
+        row, row_stop, start, stop = edges
+        start = jnp.where(sequence < 0, stop, start)
+        return cls(row, row_stop, stop - row_stop, start, stop, sequence)
+
     @property
     def keys(self) -> KeyRange:
         return KeyRange(self.key_start, self.key_stop)
@@ -70,14 +79,25 @@ def token_of(row: Array, group: int) -> Array:
     return row if group == 1 else lax.div(row, group)
 
 
-def packed_sequences(cu_seqlens: Array, tokens: int, cu_seqlens_k: Array, keys: int) -> QueryTile:
-    """The sequences of `[batch, S + 1]` offsets into buckets, each with its ends aligned."""
-    (row, row_stop, sequence), (start, stop, _) = (
-        offsets.runs(cu_seqlens, tokens),
-        offsets.runs(cu_seqlens_k, keys),
-    )
-    start = jnp.where(sequence < 0, stop, start)
-    return QueryTile(row, row_stop, stop - row_stop, start, stop, sequence)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Offsets:
+    """The `[batch, S + 1]` offsets of packed sequences, into buckets of so many tokens."""
+
+    queries: Ref
+    tokens: int = field(metadata={"static": True})
+    keys: Ref
+    key_tokens: int = field(metadata={"static": True})
+
+    @property
+    def runs(self) -> int:
+        """Counts the sequences, and the padding before and after those of each bucket."""
+        return self.queries.size + self.queries.shape[0]
+
+    def sequences(self) -> QueryTile:
+        *rows, sequence = offsets.runs(self.queries, self.tokens)
+        *keys, _ = offsets.runs(self.keys, self.key_tokens)
+        return QueryTile.aligned_at_ends(*rows, *keys, sequence=sequence)
 
 
 def padded_sequences(q_lengths: Array, tokens: int, kv_lengths: Array, keys: int) -> QueryTile:
@@ -152,6 +172,6 @@ def repeated(
         tiles = QueryTile(*(x[order[place]] for x in tiles))
         counts = counts[order[place]]
         first = ends[place] - counts
-    index, field = number - first, jnp.arange(len(QueryTile._fields))[:, None]
-    fields = sum(jnp.where(field == i, x, 0) for i, x in enumerate(part(tiles, index, counts)))
+    index, which = number - first, jnp.arange(len(QueryTile._fields))[:, None]
+    fields = sum(jnp.where(which == i, x, 0) for i, x in enumerate(part(tiles, index, counts)))
     return jnp.where((index >= 0) & (index < counts), fields, 0).sum(-1)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +46,14 @@ class Softmax[Scores](ABC):
         if self.slack:
             row_max = jnp.where(row_max > self.row_max + self.slack, row_max, self.row_max)
         probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
+        softmax, rescale = self.add(probs, row_max)
+        return softmax, probs, rescale
+
+    def add(self, probs: Scores, row_max: Array) -> tuple[Self, Array]:
+        """Takes in probabilities relative to a new `row_max`, and also returns that factor."""
         rescale = jnp.exp2(self.row_max - row_max)
         row_sum = self.row_sum * self._spread(rescale, self.row_sum) + self._sum(probs)
-        return type(self)(row_max, row_sum), probs, rescale
+        return type(self)(row_max, row_sum), rescale
 
     def finish(self, acc: Array, variant: Variant, sink: Array | None) -> tuple[Self, Array]:
         """Applies the values' scale, and takes in each row's `sink`, which is -inf for none."""
@@ -119,19 +124,13 @@ class WarpSoftmax(Softmax[Sequence[Register]]):
         return cls(threads.each(NO_KEY), threads.each(0.0))
 
     def summed_over_quad(self) -> Self:
-        return type(self)(self.row_max, _over_quad(jnp.add, self.row_sum))
+        return type(self)(self.row_max, threads.across_lanes(jnp.add, self.row_sum, 1, 4))
 
     def _max(self, scores: Sequence[Register]) -> Register:
-        return _over_quad(jnp.maximum, reduce(jnp.maximum, scores))
+        return threads.across_lanes(jnp.maximum, reduce(jnp.maximum, scores), 1, 4)
 
     def _sum(self, probs: Sequence[Register]) -> Register:
         return threads.total(probs)
 
     def _spread(self, per_row: Register, like: Register) -> Register:
         return per_row
-
-
-def _over_quad(combine: Callable[[Any, Any], Register], x: Register) -> Register:
-    for distance in 1, 2:
-        x = combine(x, threads.shuffle(x, threads.lane_index() ^ distance))
-    return x

@@ -34,7 +34,6 @@ FEWEST_KEYS, MOST_SPLITS = 128, 64
 _SLACK = 1 + 1 / 16  # A tile that is only just over its share is not worth splitting.
 _SHORT = 1024  # Keys. Many tiles this short are not worth the launch that would combine them.
 _RUN = 4  # The columns that a lane combines.
-_AT_ONCE = 8  # The splits whose loads are in flight together.
 
 
 @dataclass(frozen=True)
@@ -155,8 +154,8 @@ class SplitKV:
                 row, column = jnp.where(exists, row, 0), jnp.where(exists, column, 0)
                 softmax, acc = self._merged(partials, tile, slot - tile.split, kv_head, row, column)
                 index = self.gqa.flat_index(0, kv_head, tile.row + row)
-                for j, x in enumerate(acc):
-                    threads.write(results[0], [index, column + j], softmax.normalise(x), exists)
+                values = list(map(softmax.normalise, acc))
+                threads.write_run(results[0], [index, column], values, exists)
                 for lse in results[1:]:
                     threads.write(lse, [index], softmax.log_sum_exp(), exists & (column == 0))
 
@@ -174,10 +173,11 @@ class SplitKV:
         column: Register,
     ) -> tuple[WarpSoftmax, list[Register]]:
         """A softmax over the splits of a row, whose logits are their log-sum-exps."""
+        at_once = 8 if self.shares >= 16 * self.gqa.sequences else 4  # Splits in flight together.
 
         def step(i: Array, carry: Any) -> Any:
             (softmax, acc), logits, outs = carry, [], []
-            for split in (i * _AT_ONCE + j for j in range(_AT_ONCE)):
+            for split in (i * at_once + j for j in range(at_once)):
                 slot = first_slot + jnp.minimum(split, tile.splits - 1)
                 index = self.partial_index(slot, kv_head, row)
                 spare = jnp.where(split < tile.splits, 0.0, -jnp.inf)
@@ -192,7 +192,7 @@ class SplitKV:
             return WarpSoftmax(row_max, row_sum), acc
 
         start = WarpSoftmax.empty(), [threads.each(0.0)] * _RUN
-        return lax.fori_loop(0, ceil_div(tile.splits, _AT_ONCE), step, start)
+        return lax.fori_loop(0, ceil_div(tile.splits, at_once), step, start)
 
     @property
     def _fewest(self) -> int:

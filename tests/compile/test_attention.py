@@ -1,5 +1,6 @@
 """What a server relies on in a compiled attention call: its memory, its schedule and its cache."""
 
+import importlib.metadata
 import re
 from functools import partial
 
@@ -23,6 +24,19 @@ def types(h100s):
         return case.types(1, make_single_device_sharding(h100s[0])), case.options
 
     return of
+
+
+@pytest.fixture
+def dumped(types, monkeypatch, tmp_path):
+    """`dumped(op, arguments, pattern)` compiles a call, and reads Mosaic GPU's reports on it."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+
+    def read(op, arguments, pattern):
+        inputs, options = types(arguments)
+        jax.jit(partial(op, **options)).lower(**inputs).compile()
+        return "".join(file.read_text() for file in tmp_path.glob(pattern))
+
+    return read
 
 
 def temporaries(program):
@@ -56,7 +70,8 @@ def test_layers_share_one_schedule(op, arguments, types):
                 q = op(q, **rest, **options)
             return q
 
-        return instructions(jax.jit(model).lower(**inputs).compile())["fusion"]
+        found = instructions(jax.jit(model).lower(**inputs).compile())
+        return found["fusion"] + found["schedule"]
 
     assert fusions(3) == fusions(1) > 0
 
@@ -106,10 +121,27 @@ def test_scanned_layers_update_their_cache_in_place(is_latent, dtype, types):
     ],
 )
 @pytest.mark.slow
-def test_the_mainloop_keeps_to_its_registers(op, arguments, types, monkeypatch, tmp_path):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    inputs, options = types(arguments)
-    jax.jit(partial(op, **options)).lower(**inputs).compile()
-    report = "".join(file.read_text() for file in tmp_path.glob("*.ptxas"))
+def test_the_mainloop_keeps_to_its_registers(op, arguments, dumped):
+    report = dumped(op, arguments, "*.ptxas")
     assert max(map(int, re.findall(r"(\d+) bytes spill", report))) < 128, report
     assert "Performance Loss" not in report  # As when it has to serialise `wgmma`.
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        (po.paged_attention, ragged(2048, (32, 8), 128, pages=256)),
+        (po.varlen_attention, packed(4096, (16, 8), 256, causal=True)),
+        (po.varlen_attention, packed(4096, (12, 12), 64)),
+    ],
+    ids=["paged", "256", "64"],
+)
+def test_the_softmax_overlaps_the_product_with_the_values(op, arguments, dumped):
+    """Every exponential of a step lies between the wait for its scores and that for its values."""
+    if not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")):
+        pytest.skip("needs the plugin extra's disassembler")
+    sass = dumped(op, arguments, "*attention*.sass*")
+    waits = r"DEPBAR.LE gsb0, 0x[1-9](.*?)DEPBAR.LE gsb0, 0x0(.*?)HGMMA"
+    [(between, after)] = re.findall(waits, sass, re.DOTALL)
+    assert between.count("MUFU.EX2") >= 32
+    assert "MUFU.EX2" not in after

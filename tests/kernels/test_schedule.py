@@ -1,7 +1,10 @@
 """The lists of tiles that the attention kernels work through."""
 
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.attention import query_tiles as tiling
 from pallas_ops.attention.cases import paged
+from pallas_ops.attention.list_tiles import list_tiles
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.pack_gqa import PackGQA
 from pallas_ops.attention.query_tiles import QueryTile
@@ -41,11 +45,26 @@ def decoding(lengths, shares, window=None):
 def test_tiles_cover_each_row_once_whatever_the_offsets(seed, either_way):
     offsets = jnp.asarray(np.random.default_rng(seed).integers(-20, 120, (2, 6)))
     offsets, mask = jnp.sort(offsets) if seed else offsets, Mask(None, 0 if seed % 2 else None)
-    tiles = tiling.query_tiles(tiling.packed_sequences(offsets, 100, offsets, 100), 200, 16)
+    tiles = tiling.query_tiles(tiling.Offsets(offsets, 100, offsets, 100).sequences(), 200, 16)
     tiles = listed(tiling.longest_first(tiles, mask, 16))
     assert sorted(row for t in tiles for row in range(t.row, t.row_stop)[:16]) == list(range(200))
     keys = [int(t.keys_seen(mask, 1, 16).tiles(1)) for t in tiles]
     assert keys == sorted(keys, reverse=True)
+
+
+@pytest.mark.parametrize(
+    "mask", [Mask(None, 0), Mask(), Mask(20, 5)], ids=["causal", "full", "window"]
+)
+def test_one_launch_lists_the_same_tiles(mask, kernel):
+    rng = np.random.default_rng(0)
+    given = [np.sort(rng.integers(-20, 170, (2, 20))).astype(np.int32) for _ in "qk"]
+    given[0][0, 7], given[0][1, 3:12] = 0, 40
+    offsets = tiling.Offsets(given[0], 150, given[mask.right is None], 150)
+    with gpu.simulated() if kernel.startswith("interpret") else nullcontext():
+        tiles = listed(jax.jit(partial(list_tiles, mask=mask, tile_m=8))(offsets))
+    assert sorted(tiles) == sorted(listed(tiling.query_tiles(offsets.sequences(), 300, 8)))
+    steps = [int(t.keys_seen(mask, 1, 8).tiles(8)) for t in tiles]
+    assert mask.left or steps == sorted(steps, reverse=True)
 
 
 @pytest.mark.parametrize("seed", range(12))

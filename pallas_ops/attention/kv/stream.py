@@ -10,6 +10,7 @@ from pallas_ops.attention.config import Config
 from pallas_ops.attention.scheduler import TileScheduler
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
+from pallas_ops.runtime import compat, gpu
 
 
 class Stream(NamedTuple):
@@ -32,6 +33,10 @@ class Stream(NamedTuple):
         return self.pipeline.smem[-1].at[self.pipeline.stage(step)]
 
     def release(self, step: Array) -> None:
+        """With three consumers, an arrival from every thread would slow shared memory."""
+        empty: Any = self.pipeline.empty
+        if empty.dtype.num_arrivals > 2 and not gpu.is_simulated.value:
+            return compat.arrive_by_warp(empty, self.pipeline.stage(step))
         self.pipeline.consumer_release(step)
 
     def fix_up(self, step: Array, change: Callable[[Ref], None]) -> None:

@@ -93,12 +93,16 @@ def grouped_matmul(
     return jnp.vectorize(of_one_item, signature="(m,k),(e)->(m,n)")(x, group_sizes)
 
 
-def grouped_matmul_transposed(dy: Array, weights: Array, group_sizes: Array) -> Array:
-    """The cotangent of `x`."""
-    return grouped_matmul(dy, weights.mT, group_sizes)
+def grouped_matmul_transposed(
+    dy: Array, weights: Array, group_sizes: Array, rows: Array | None
+) -> Array:
+    """The cotangent of `x`. With `rows`, that of the result is those rows of `dy`."""
+    return grouped_matmul(_taken(dy, rows), weights.mT, group_sizes)
 
 
-def grouped_matmul_backward(x: Array, dy: Array, group_sizes: Array) -> Array:
+def grouped_matmul_backward(
+    x: Array, dy: Array, group_sizes: Array, x_rows: Array | None, dy_rows: Array | None
+) -> Array:
     """The cotangent of the weights for each item, `[..., E, N, K]`."""
 
     def of_one_item(x: Array, dy: Array, sizes: Array) -> Array:
@@ -111,7 +115,13 @@ def grouped_matmul_backward(x: Array, dy: Array, group_sizes: Array) -> Array:
         tiles = tiling.padded(x), tiling.padded(dy), tiling.owners
         return lax.scan(add, zeros, tiles)[0].astype(x.dtype)
 
-    return over_leading_axes(of_one_item, x.ndim - 2)(x, dy, group_sizes)
+    return over_leading_axes(of_one_item, x.ndim - 2)(
+        _taken(x, x_rows), _taken(dy, dy_rows), group_sizes
+    )
+
+
+def _taken(x: Array, rows: Array | None) -> Array:
+    return x if rows is None else jnp.take_along_axis(x, rows[..., None], -2, mode="clip")
 
 
 def group_ends(group_sizes: Array, rows: int) -> Array:
@@ -129,14 +139,17 @@ def fused_moe(
     experts: Array,
     gate_up_bias: Any = None,
     down_bias: Array | None = None,
+    residual: Array | None = None,
     *,
     activation: str = "silu",
     limit: float | None = None,
     quantize_input: bool = False,
-) -> Array:
+    return_products: bool = False,
+) -> Any:
     """`experts` has the consecutive ids of the experts in `gate_up` and `down`.
 
-    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too.
+    `gate_up` may be a pair `(gate, up)`, and `gate_up_bias` is then one too. With
+    `return_products`, each slot's gate and up follow the result if they are of one matrix.
     """
     multiply = partial(_grouped_product, quantize_input=quantize_input)
     k, tokens = ids.shape[-1], x.reshape(-1, x.shape[-1])
@@ -151,10 +164,22 @@ def fused_moe(
     hidden = finished(products, activation != "relu2", None, x.dtype, activation, limit)
     [y] = project(hidden, down, down_bias)
     place = jnp.where(expert < 0, y.shape[0], token * k + slot)
-    y = jnp.zeros_like(y).at[place].set(y, mode="drop").reshape(*ids.shape, x.shape[-1])
+
+    def by_slot(rows: Array) -> Array:
+        in_order = jnp.zeros_like(rows).at[place].set(rows, mode="drop")
+        return in_order.reshape(*ids.shape, rows.shape[-1])
+
     is_here = ((local >= 0) & (local < len(experts))).reshape(ids.shape)
     weights = jnp.where(is_here, weights.astype(jnp.float32), 0)
-    return (weights[..., None] * y).sum(-2).astype(x.dtype)
+    y = (weights[..., None] * by_slot(y)).sum(-2)
+    y = (y if residual is None else y + residual.astype(jnp.float32)).astype(x.dtype)
+    if not (return_products and is_joined(gate_up, activation)):
+        return y
+    return y, *jnp.split(by_slot(products[0].astype(x.dtype)), 2, -1)
+
+
+def is_joined(gate_up: Any, activation: str) -> bool:
+    return len(parts(gate_up)) == 1 and activation != "relu2"
 
 
 def _grouped_product(x: Array, weights: Any, group_sizes: Array, quantize_input: bool) -> Array:

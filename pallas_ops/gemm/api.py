@@ -188,15 +188,25 @@ def _grouped_axes(x: Any, weights: Any, group_sizes: Any, *, quantize_input: boo
     return f"...m{k}, {signature([weights], 'e', n, k)}, ...e -> ...m{n}"
 
 
-_INPUT_GRADIENT = Op(
+def _rows_of(label: str, rows: Any) -> str:
+    """The axis of an array's rows, which are the product's own unless `rows` picks among them."""
+    return "m" if rows is None else label
+
+
+def _gradient_axes(x: Any, dy: Any, sizes: Any, x_rows: Any, dy_rows: Any) -> str:
+    t, u = _rows_of("t", x_rows), _rows_of("u", dy_rows)
+    return f"...{t}K, ...{u}N, ...e, ...m, ...m -> ...eNK"
+
+
+INPUT_GRADIENT = Op(
     moe_references.grouped_matmul_transposed,
     backward_kernels(grouped.transposed_matmul, grouped.refuses),
-    "...mN, eNK!, ...e -> ...mK",
+    lambda dy, weights, sizes, rows: f"...{_rows_of('t', rows)}N, eNK!, ...e, ...m -> ...mK",
 )
-_WEIGHT_GRADIENT = Op(
+WEIGHT_GRADIENT = Op(
     moe_references.grouped_matmul_backward,
     backward_kernels(weight_gradient.grouped_matmul_backward, weight_gradient.refuses),
-    "...mK, ...mN, ...e -> ...eNK",
+    _gradient_axes,
 )
 
 
@@ -209,9 +219,9 @@ def _grouped_backward(
     quantize_input: bool,
 ) -> tuple[Array, Array, None]:
     (x, weights, sizes), [dy] = arrays, cotangents
-    chosen = nearest(_WEIGHT_GRADIENT, implementation)
-    dx = dispatch(_INPUT_GRADIENT, dy, weights, sizes, implementation=chosen)
-    by_item = dispatch(_WEIGHT_GRADIENT, x, dy, sizes, implementation=chosen)
+    chosen = nearest(WEIGHT_GRADIENT, implementation)
+    dx = dispatch(INPUT_GRADIENT, dy, weights, sizes, None, implementation=chosen)
+    by_item = dispatch(WEIGHT_GRADIENT, x, dy, sizes, None, None, implementation=chosen)
     return dx, by_item.sum(range(x.ndim - 2)), None
 
 

@@ -33,13 +33,13 @@ class Storage(NamedTuple):
       bits: The most shared memory that an element takes, with its share of scales and padding.
       least_k: The format dequantises a multiple of this many rows at a time.
       most_k: A copy cannot fill a stage that has more rows.
-      most_sums: A consumer has registers for this many tokens, summed over its strips.
+      promotes: Whether products are added up outside the tensor cores, which takes registers.
     """
 
     bits: float
     least_k: int = STRIP
     most_k: int = 2048
-    most_sums: int = 2 * _MAX_TILE_M
+    promotes: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Problem:
     """The product `[m, k] @ [k, n]`, with `bits` of memory for each element of the weight.
 
     Attributes:
-      least_k, most_k, most_sums: The bounds on a tile, as in `Storage`.
+      least_k, most_k, promotes: As in `Storage`.
       matrices: This is 2 for a gate and its up, each with `n` columns.
-      eps: If this is given, the tokens pass through an RMSNorm with it.
+      items: This many such products have weights of their own.
     """
 
     m: int
@@ -58,9 +58,9 @@ class Problem:
     bits: float
     least_k: int = STRIP
     most_k: int = 2048
-    most_sums: int = 2 * _MAX_TILE_M
+    promotes: bool = False
     matrices: int = 1
-    eps: float | None = None
+    items: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Config:
       consumers_k: This many take different rows of the same strips, and add up in the epilogue.
       consumer_k: Each consumer takes this many rows of the weight from one stage.
       split_k: This many blocks form a cluster, share out K, and add up in the epilogue.
+      multicast: Or this many take different tokens, and each copies part of the weight for all.
     """
 
     tile_m: int
@@ -83,6 +84,7 @@ class Config:
     stages: int
     split_k: int = 1
     matrices: int = 1
+    multicast: int = 1
 
     @property
     def consumers(self) -> int:
@@ -105,6 +107,15 @@ class Config:
         return self.consumers_k * self.consumer_k
 
     @property
+    def is_square(self) -> bool:
+        """Whether each consumer has all of K for 128 tokens and as many columns of the weights."""
+        return (self.tile_m, self.strips * self.matrices, self.partials) == (2 * STRIP, 2, 1)
+
+    @property
+    def cluster(self) -> int:
+        return self.split_k * self.multicast
+
+    @property
     def partials(self) -> int:
         """This many warpgroups each hold a partial sum of every result."""
         return self.consumers_k * self.split_k
@@ -113,8 +124,8 @@ class Config:
         return pl.cdiv(problem.k, self.tile_k * self.split_k)
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
-        """Counts the tiles along M and along N."""
-        return pl.cdiv(problem.m, self.tile_m), pl.cdiv(problem.n, self.tile_n)
+        """Counts the clusters' tiles along M and along N."""
+        return pl.cdiv(problem.m, self.tile_m * self.multicast), pl.cdiv(problem.n, self.tile_n)
 
 
 def choose(problem: Problem) -> Config:
@@ -125,9 +136,9 @@ def choose(problem: Problem) -> Config:
 
 def _memory_bound(problem: Problem) -> Config:
     """Where memory is the only bound, all blocks should run at once, on most of the SMs."""
-    blocks, matrices = pl.cdiv(problem.n, STRIP), problem.matrices
+    blocks, matrices = problem.items * pl.cdiv(problem.n, STRIP), problem.matrices
     config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256 // matrices, 3, 1, matrices)
-    can_split = problem.k > config.tile_k and problem.eps is None and not gpu.is_simulated.value
+    can_split = problem.k > config.tile_k and not gpu.is_simulated.value
     blocks_per_sm = blocks / gpu.sm_count()
     if can_split and blocks_per_sm <= 0.5:
         config = replace(config, split_k=2)
@@ -143,16 +154,18 @@ def candidates(problem: Problem) -> Iterator[Config]:
     heights = {8 * pl.cdiv(problem.m, 8 * count) for count in counts}
     # The interpreter cannot write to another block's shared memory.
     max_split = 1 if gpu.is_simulated.value else gpu.sm_count()
-    splits = [split for split in (1, 2, 4) if split <= max_split]
+    splits = [split for split in (1, 2, 3, 4) if split <= max_split]
     matrices = problem.matrices
     # On few tokens, a block waits with two stages, and with four its first one comes late.
     least, most = (3, 3) if problem.m <= FEW_TOKENS else (2, 6)
     widths = [strips for strips in (1, 2, 4) if strips >= matrices]
     for tile_m, strips, split in itertools.product(sorted(heights), widths, splits):
-        consumers = 4 if tile_m <= 32 and strips > 1 else 2
         along_n = min(strips // matrices, 2)
+        # With four along K, a gated pair in FP8 would leave room for too few stages.
+        is_crowded = along_n == 1 and problem.bits * problem.least_k > 1000
+        consumers = 4 if tile_m <= 32 and strips > 1 and not is_crowded else 2
         own, along_k = strips // matrices // along_n, consumers // along_n
-        if tile_m * own * matrices > problem.most_sums:
+        if tile_m * own * matrices > 2 * (2 * STRIP if problem.promotes else _MAX_TILE_M):
             continue
         for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_k):
             config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
@@ -161,10 +174,13 @@ def candidates(problem: Problem) -> Iterator[Config]:
             is_busy = (split - 1) * steps * config.tile_k < problem.k
             if stages >= min(least, steps) and is_busy and config.tile_k <= problem.most_k:
                 yield replace(config, stages=stages)
+                if split == 1 < max_split and problem.promotes and problem.m > tile_m:
+                    yield replace(config, stages=stages, multicast=2)
 
 
-def _stage_bytes(problem: Problem, config: Config) -> float:
-    return config.tile_k * (2 * config.tile_m + config.all_strips * STRIP * problem.bits / 8)
+def _stage_bytes(problem: Problem, config: Config, sharers: int = 1) -> float:
+    weight = config.all_strips * STRIP * problem.bits / 8
+    return config.tile_k * (2 * config.tile_m + weight / sharers)
 
 
 def _stages_that_fit(problem: Problem, config: Config) -> int:
@@ -176,22 +192,29 @@ def _stages_that_fit(problem: Problem, config: Config) -> int:
 def _cycles(problem: Problem, config: Config) -> float:
     """Predicts the time. Among 400 timings on an H200, its pick averages 2% behind the best."""
     tiles_m, tiles_n = config.tiles(problem)
-    blocks, sms = tiles_m * tiles_n * config.split_k, gpu.sm_count()
-    idle = sms // 11 if config.split_k > 2 else 0  # Clusters of four leave gaps.
+    blocks, sms = problem.items * tiles_m * tiles_n * config.cluster, gpu.sm_count()
+    idle = sms // 11 if config.split_k > 2 else 0  # Larger clusters leave gaps.
     at_once = min(blocks, sms - idle)
     fragments = config.all_strips * config.tile_k // 16
     arithmetic = fragments * math.hypot(22, 0.46 * config.tile_m) + 325
-    memory = fragments * 128 * problem.bits * at_once / tiles_m / 2570
+    memory = fragments * 128 * problem.bits * at_once / (tiles_m * config.multicast) / 2570
     first_copy = _stage_bytes(problem, config) / 28
-    from_l2 = (_stage_bytes(problem, config) / 48 + 325) * (problem.m > 128)
+    from_l2 = _stage_bytes(problem, config, config.multicast) / 48 + 325
+    if problem.promotes:
+        from_l2 = _stage_bytes(problem, config, config.multicast) / 25 + 100
+    elif problem.m <= 128:
+        from_l2 = 0
     sending = 18 * config.tile_m * config.all_strips * config.partials * (config.split_k > 1)
-    block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory, from_l2) + sending
-    return pl.cdiv(blocks, at_once) * block
+    step = max(arithmetic, memory, from_l2) * (0.8 if problem.promotes and config.is_square else 1)
+    block = 2100 + first_copy + config.steps(problem) * step + sending
+    # Thirds were not among the timings, so they are taken only for a clear gain.
+    return pl.cdiv(blocks, at_once) * block * (1.1 if config.split_k == 3 else 1)
 
 
 STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""
 
+_PROMOTING_TILE_M = 96  # Gathering takes some of the registers that a dense GEMM's consumers have.
 _SMALL_BUFFERS = 7168  # Bytes, since each takes a whole KiB, and FP8 tokens have scales.
 
 
@@ -264,11 +287,12 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     is_small, is_half = problem.likely_rows <= 64, problem.storage.bits == 16
     smem = gpu.smem_bytes(gpu.HOPPER)
     if is_small and not is_half:
-        return _for_few_rows(problem, smem)
+        return _for_many_tiles(problem, smem) or _for_few_rows(problem, smem)
     if is_small:
         return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem, smem)
     usual, chunks = ([64, 96, 128, 144], 1) if is_half else ([64, 128], 2)
-    heights = tuple(sorted({min(height, problem.storage.most_sums // 2) for height in usual}))
+    tallest = _PROMOTING_TILE_M if problem.storage.promotes else _MAX_TILE_M
+    heights = tuple(sorted({min(height, tallest) for height in usual}))
     return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem, smem)
 
 
@@ -297,6 +321,21 @@ def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
     twos = (replace(x, blocks_per_sm=2).within_smem(problem, smem) for x in (*deeper, config))
     fitting = (x for x in twos if x.stages >= (2 if x.chunks == 4 else 3))
     return next(fitting, config.within_smem(problem, smem))
+
+
+def _for_many_tiles(problem: GroupedProblem, smem: int) -> GroupedConfig | None:
+    """Three or four consumers unpack more at once, in a format that needs few registers for it."""
+    if problem.storage.least_k > STRIP or problem.storage.bits > 5 or problem.likely_rows > 32:
+        return None
+    in_use = problem.groups * (1 - (1 - 1 / problem.groups) ** problem.rows)
+
+    def waves(consumers: int) -> int:
+        columns = pl.cdiv(problem.n * problem.matrices, 2 * consumers * STRIP)
+        return math.ceil(in_use * columns / gpu.sm_count())
+
+    consumers = min((4, 3), key=lambda consumers: consumers * waves(consumers))
+    config = GroupedConfig(_one_height(problem), consumers, 2).within_smem(problem, smem)
+    return config if waves(consumers) > 1 else None
 
 
 def _one_height(problem: GroupedProblem) -> tuple[int]:

@@ -3,77 +3,95 @@
 One warp of the last warpgroup is the producer: it fills a pipeline with tiles of `x` and of the
 weight's arrays by TMA. The other warpgroups are consumers, which run the mainloop and the epilogue.
 Where a block has several tiles, the producer loads the next during the epilogue of the last.
+`RawTokens` take all the threads of the producer's warpgroup.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm import config as configs
-from pallas_ops.gemm import norm, sm90
+from pallas_ops.gemm import promoting, sm90
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
 from pallas_ops.gemm.epilogue import Epilogue, Fusion
 from pallas_ops.gemm.formats.base import Tokens, padded
-from pallas_ops.gemm.operands import Operands, Place, Stage, token_stages
-from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
+from pallas_ops.gemm.operands import Operands, Place, token_stages
+from pallas_ops.gemm.raw_tokens import RawTokens, Squares, TokenLoader
+from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile, LoneRows
 from pallas_ops.gemm.weights import Weights
 from pallas_ops.mosaic.launch import launch, share_registers, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
-from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.sm90 import operand_scratch
 from pallas_ops.runtime import compat, gpu
 
 _ALIGNMENT = 8  # TMA takes rows in multiples of 16 bytes.
 
 
-def gemm(x: Tokens, weights: Weights, fusion: Fusion, eps: float | None) -> Array:
-    """Returns `fusion(x @ weights)`, with some columns to spare. `x` counts as zero past its end.
-
-    With `eps`, the weights hold that of an RMSNorm too, through which `x` passes first.
-    """
-    m, k = x.values.shape
-    problem = Problem(m, k, weights.columns, *weights.storage, weights.matrices, eps)
+def gemm(
+    x: Tokens | RawTokens,
+    weights: Weights,
+    fusion: Fusion,
+    rows: LoneRows | None = None,
+    name: str = "",
+) -> Array:
+    """Returns `fusion(x @ weights)`, with columns to spare. `x` counts as zero past its end."""
+    m, k = (x.staged(weights.format) if isinstance(x, RawTokens) else x).values.shape
+    m, items = (m, 1) if rows is None else (1, len(rows.ids))
+    problem = Problem(m, k, weights.columns, *weights.storage, weights.matrices, items)
     x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
     config = configs.choose(problem)
-
     scheduler = DenseScheduler.of(problem, config)
+    assert isinstance(x, Tokens) or m <= config.tile_m <= FEW_TOKENS
 
     def kernel(index: Array, inputs: Any, y_ref: Ref, shared: _Shared) -> None:
-        (x_ref, weights, fusion), warpgroup = inputs, warpgroup_index()
-        block = _Block(problem, config, weights, shared)
+        x, weights, fusion, rows = inputs
+        if rows is None:
+            return run(index, (x, weights, fusion), y_ref, shared)
+        item = lax.div(index, scheduler.blocks // items)
+        group, token = rows.ids[item] - rows.first_id[0], pl.ds(lax.div(item, rows.repeats), 1)
+        own = replace(x, values=x.values.at[token]), weights.of_group(group), fusion
+        is_here = (group >= 0) & (group < weights.format.arrays[0].shape[0])
+        pl.when(is_here)(partial(run, index, own, y_ref, shared))
 
-        def produce() -> None:
-            steps = scheduler.each_tile(index, partial(block.produce, x_ref))
-            shared.pipeline.producer_tail(steps)
+    def run(index: Array, inputs: Any, y_ref: Ref, shared: _Shared) -> None:
+        (x, weights, fusion), warpgroup = inputs, warpgroup_index()
+        block = _Block(problem, config, x, weights, shared)
+
+        def produce(fill: Callable[[DenseTile], None]) -> None:
+            shared.pipeline.producer_tail(scheduler.each_tile(index, fill))
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=False)
-            plgpu.warp_map(lambda warp: pl.when(warp == 0)(produce))
+            if isinstance(x, RawTokens):
+                return produce(block.produce_by_thread)
+            plgpu.warp_map(lambda warp: pl.when(warp == 0)(partial(produce, block.produce)))
 
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=True)
             scheduler.each_tile(index, partial(block.consume, warpgroup, fusion, y_ref))
+            shared.epilogue.wait_for_stores()
 
     return launch(
-        weights.format.kernel_name,
+        name or weights.format.kernel_name,
         kernel,
         blocks=scheduler.blocks,
-        inputs=(x, weights, replace(fusion, residual=residual)),
+        inputs=(x, weights, replace(fusion, residual=residual), rows),
         result_types=jax.ShapeDtypeStruct(
-            (problem.m, problem.n + -problem.n % _ALIGNMENT), weights.format.dtype
+            (m * items, problem.n + -problem.n % _ALIGNMENT), weights.format.dtype
         ),
         shared=[_Shared.scratch(config, x, weights, residual is not None)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
-        cluster=config.split_k,
+        cluster=config.cluster,
     )
 
 
@@ -82,23 +100,28 @@ class _Shared(NamedTuple):
 
     pipeline: Pipeline
     epilogue: Epilogue
-    inverse_rms: Ref
+    squares: Squares | None
     operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: Config, x: Tokens, weights: Weights, adds: bool) -> Self:
+    def scratch(cls, config: Config, x: Tokens | RawTokens, weights: Weights, adds: bool) -> Self:
         chunks, stages, dtype = config.tile_k // STRIP, config.stages, weights.format.dtype
-        parts = weights.scratch(config, stages, config.matrices)
-        smem, copies = (
-            (token_stages(x, stages, chunks, config.tile_m, by_tma=True), parts),
-            chunks + (x.scales is not None) + config.matrices * len(parts),
+        parts, squares = weights.scratch(config, stages, config.matrices), None
+        if isinstance(x, RawTokens):
+            squares = None if x.norm is None else Squares.scratch(x, config)
+            staged, copies = x.staged(weights.format), 1
+        else:
+            staged, copies = x, chunks + (x.scales is not None)
+        tokens = token_stages(staged, stages, chunks, config.tile_m, by_tma=staged is x)
+        pipeline = Pipeline.scratch(
+            (tokens, parts),
+            stages,
+            arrivals=copies + config.matrices * len(parts),
+            consumers=config.consumers,
+            multicasts=config.multicast > 1,
         )
-        return cls(
-            Pipeline.scratch(smem, stages, arrivals=copies, consumers=config.consumers),
-            Epilogue.scratch(config, dtype, adds),
-            plgpu.SMEM((config.tile_m,), jnp.float32),
-            operand_scratch(config.consumers, dtype),
-        )
+        epilogue = Epilogue.scratch(config, dtype, adds)
+        return cls(pipeline, epilogue, squares, operand_scratch(config.consumers, dtype))
 
 
 @dataclass(frozen=True)
@@ -107,6 +130,7 @@ class _Block:
 
     problem: Problem
     config: Config
+    x: Any
     weights: Weights
     shared: _Shared
 
@@ -114,43 +138,54 @@ class _Block:
         if self.config.tile_m > 64:
             share_registers(232, 40, is_consumer=is_consumer)
 
-    def produce(self, x: Tokens, tile: DenseTile) -> None:
+    def produce(self, tile: DenseTile) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.
 
         Filling is slow, so a lone tile's spare tokens keep what was there. No result has them.
-        A weight that is read once would push everything else out of L2, so it is evicted first.
         """
-        config, pipeline = self.config, self.shared.pipeline
-        (x_views, x_scales), weight_stages = pipeline.smem
-        tokens = min(config.tile_m, self.problem.m)
-        is_read_once = self.problem.m <= min(config.tile_m, FEW_TOKENS)
+        x, (x_views, x_scales) = self.x, self.shared.pipeline.smem[0]
+        tokens = tile.tokens
 
         @pl.loop(0, tile.steps)
         def _(step: Array) -> None:
-            (stage, full), start = (
-                pipeline.producer_acquire(tile.first_step + step),
-                tile.first_k(step),
-            )
-            for matrix in range(config.matrices):
-                copies = self.weights.copies(config, matrix, start, tile.first_strip * STRIP)
-                for i, (ref, window) in enumerate(copies):
-                    target = weight_stages[i][0].at[stage, matrix]
-                    plgpu.copy_gmem_to_smem(ref.at[*window], target, full)
-                    if is_read_once and i == 0 and not gpu.is_simulated.value:
-                        compat.evict_last_copy_first()
-            for i in range(config.tile_k // STRIP):
-                chunk = x.values.at[
-                    pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)
-                ]
-                plgpu.copy_gmem_to_smem(chunk, x_views[0].at[stage, i, :tokens], full)
+            (stage, full), start = self._copy_weights(tile, step), tile.first_k(step)
+            for i in range(self.config.tile_k // STRIP):
+                window = pl.ds(tile.first_token, tokens), pl.ds(start + i * STRIP, STRIP)
+                plgpu.copy_gmem_to_smem(x.values.at[window], x_views[0].at[stage, i, :tokens], full)
             if x.scales is not None:
                 firsts = lax.div(start, STRIP), tile.first_token
                 scales = x.scales.at[*map(pl.ds, firsts, x_scales.shape[1:])]
                 plgpu.copy_gmem_to_smem(scales, x_scales.at[stage], full)
 
+    def produce_by_thread(self, tile: DenseTile) -> None:
+        """Under split-K, the first block also adds up the squares of the others' columns."""
+        pipeline, loader = (
+            self.shared.pipeline,
+            TokenLoader(self.x, self.weights.format, self.config),
+        )
+        x_views, x_scales = pipeline.smem[0]
+
+        def fill(step: Array, squares: Any) -> Any:
+            stage, _ = self._copy_weights(tile, step)
+            target = Tokens(x_views[0].at[stage], None if x_scales is None else x_scales.at[stage])
+            squares = loader.load(tile.first_k(step), target, squares)
+            plgpu.commit_smem()
+            pipeline.producer_commit(tile.first_step + step)
+            return squares
+
+        def add_squares(step: Array, squares: Any) -> Any:
+            return loader.load(tile.first_k(step), None, squares)
+
+        squares = lax.fori_loop(0, tile.steps, fill, loader.no_squares())
+        if self.shared.squares is not None:
+            if self.config.split_k > 1:
+                stop = lax.select(tile.split == 0, tile.steps * self.config.split_k, 0)
+                squares = lax.fori_loop(tile.steps, stop, add_squares, squares)
+            loader.publish(squares, self.shared.squares)
+
     def consume(self, consumer: Array, fusion: Fusion, y_ref: Ref, tile: DenseTile) -> None:
-        (pipeline, epilogue, inverse_rms, scratch), config = self.shared, self.config
-        first_column, eps = tile.first_strip * STRIP, self.problem.eps
+        (pipeline, epilogue, squares, scratch), config = self.shared, self.config
+        first_column = tile.first_strip * STRIP
         places = [Place(matrix, matrix, first_column, i) for matrix, i in tile.strips(consumer)]
         terms = [fusion.terms(self.weights, place.matrix, place.column) for place in places]
         epilogue.load_residual(tile, consumer, fusion.residual)
@@ -158,16 +193,28 @@ class _Block:
         row = lax.div(consumer, config.consumers_n) * config.consumer_k
         extent = config.tile_m, tile.first_step, tile.steps, tile.first_k(0), row
         operands = Operands(self.weights, config, pipeline, places, *extent)
-        if eps is None:
-            sums, _ = sm90.mainloop(operands, scratch, consumer)
+        if promoting.can_go_by_token(self.weights.format, config, fusion):
+            sums = promoting.by_token(operands)
         else:
-            start = norm.no_squares(config.tile_m)
-            sums, squares = sm90.mainloop(operands, scratch, consumer, self._apply_norm, start)
-            scale = norm.inverse_rms(squares, self.problem.k, eps, inverse_rms)
-            terms = [own._replace(scale=own.scale * scale) for own in terms]
+            sums = sm90.mainloop(operands, scratch, consumer)
+        if squares is not None:
+            factors = squares.inverse_rms(self.problem.k, self.x.eps)
+            terms = [own.times(factors) for own in terms]
         epilogue.run(tile, consumer, sums, terms, fusion, self.weights.format, y_ref)
 
-    def _apply_norm(self, stage: Stage, squares: Array) -> Array:
-        pipeline = self.shared.pipeline
-        weight = pipeline.smem[1][1][-1].at[pipeline.stage(stage.step), 0, 0]
-        return norm.apply_weight(stage.tokens, weight, squares)
+    def _copy_weights(self, tile: DenseTile, step: Array) -> tuple[Array, Barrier]:
+        """Acquires the step's stage. A weight that is read once is the first to leave L2."""
+        config, pipeline = self.config, self.shared.pipeline
+        stage, full = pipeline.producer_acquire(tile.first_step + step)
+        is_read_once = self.problem.m <= min(config.tile_m, FEW_TOKENS)
+        sharers = "cluster" if config.multicast > 1 else None
+        for matrix in range(config.matrices):
+            copies = self.weights.copies(
+                config, matrix, tile.first_k(step), tile.first_strip * STRIP
+            )
+            for i, (ref, window) in enumerate(copies):
+                target = pipeline.smem[1][i][0].at[stage, matrix]
+                plgpu.copy_gmem_to_smem(ref.at[*window], target, full, collective_axes=sharers)
+                if is_read_once and i == 0 and not gpu.is_simulated.value:
+                    compat.evict_last_copy_first()
+        return stage, full

@@ -37,6 +37,12 @@ class Terms(NamedTuple):
         scaled = sums * spread(self.scale)
         return scaled if self.bias is None else scaled + spread(self.bias)
 
+    def times(self, factors: Array) -> Self:
+        """Multiplies the scale by a value for each of the sums."""
+        scale: Any = self.scale
+        scale = sm90.spread(scale, factors) if jnp.ndim(scale) == 1 else scale
+        return self._replace(scale=scale * factors)
+
     def zero_unless(self, condition: Array) -> Self:
         is_kept = lax.broadcast(condition, jnp.shape(self.scale))
         return self._replace(scale=jnp.where(is_kept, self.scale, 0.0))
@@ -105,12 +111,13 @@ class Epilogue(NamedTuple):
 
     Attributes:
       partials: Every warpgroup that shares a strip, but the first, leaves its accumulator here.
-      y: The result leaves through this buffer, where a residual lands first.
+      y: The result leaves through this buffer, where a residual lands first. It has a
+        name for TMA, and last one for tiles.
     """
 
     partials: Ref
     has_partials: Barrier
-    y: Ref
+    y: Sequence[Ref]
     has_residual: Barrier | None
 
     @classmethod
@@ -125,7 +132,7 @@ class Epilogue(NamedTuple):
         return cls(
             partials if others else None,
             plgpu.Barrier(num_arrivals=others * config.all_strips) if others else None,
-            plgpu.SMEM((strips, config.tile_m, STRIP), dtype),
+            tma.with_tma_view(tma.swizzled_smem((strips, config.tile_m, STRIP), dtype)),
             residuals if adds_residual else None,
         )
 
@@ -135,9 +142,12 @@ class Epilogue(NamedTuple):
         @pl.when(self.has_residual is not None and tile.rank(consumer) == 0)
         def _() -> None:
             assert self.has_residual is not None
+            self.wait_for_stores()
             for _, strip in tile.strips(consumer)[:: tile.config.matrices]:
                 window = _window(tile, residual_ref, strip)
-                plgpu.copy_gmem_to_smem(window, self.y.at[strip], self.has_residual.at[consumer])
+                plgpu.copy_gmem_to_smem(
+                    window, self.y[0].at[strip, : tile.tokens], self.has_residual.at[consumer]
+                )
 
     def run(
         self,
@@ -149,7 +159,10 @@ class Epilogue(NamedTuple):
         weight: Format,
         y_ref: Ref,
     ) -> None:
-        """The first of the warpgroups that share a strip adds the others' sums in a fixed order."""
+        """The first of the warpgroups that share a strip adds the others' sums in a fixed order.
+
+        The `accumulators` are `[STRIP, tile_m]`, or for a taller tile may be `[tile_m, STRIP]`.
+        """
         config, strips = tile.config, tile.strips(consumer)
         rank, adds = tile.rank(consumer), self.has_residual is not None
 
@@ -164,21 +177,36 @@ class Epilogue(NamedTuple):
             return terms.apply(value)
 
         def store() -> None:
-            if self.has_residual is not None:
+            if self.has_residual is None:
+                self.wait_for_stores()
+            else:
                 plgpu.barrier_wait(self.has_residual.at[consumer])
             totals = map(total, strips, accumulators, terms)
             for _, strip in strips[:: config.matrices]:
                 y = fusion.activate(totals)
-                registers.store_transposed(self.y.at[strip], y, weight.column_of, adds)
+                if len(y) == STRIP:
+                    registers.store_transposed(self.y[0].at[strip], y, weight.column_of, adds)
+                else:
+                    self._put(strip, y)
                 plgpu.commit_smem()
                 self._store(tile, strip, y_ref)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=not gpu.is_simulated.value)
 
         def add_up() -> None:
             plgpu.barrier_wait(self.has_partials)
             store()
 
         store() if config.partials == 1 else lax.cond(rank == 0, add_up, hand_over)
+
+    @staticmethod
+    def wait_for_stores() -> None:
+        """Frees `y`. The last tile's stores run during the next one's mainloop."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not gpu.is_simulated.value)
+
+    def _put(self, strip: Array, y: Array) -> None:
+        tiles = self.y[-1].at[strip]
+        if self.has_residual is not None:
+            y += plgpu.load(tiles, layout=sm90.MATRIX).astype(jnp.float32)
+        tiles[...] = y.astype(tiles.dtype)
 
     def _store(self, tile: DenseTile, strip: Array, y_ref: Ref) -> None:
         """A copy as wide as its target is not cut at the last column, but runs on to later rows."""
@@ -188,7 +216,7 @@ class Epilogue(NamedTuple):
         def _() -> None:
             if gpu.is_simulated.value:
                 require_inside(y_ref, [tile.first_token, column])
-            plgpu.copy_smem_to_gmem(self.y.at[strip], _window(tile, y_ref, strip))
+            plgpu.copy_smem_to_gmem(self.y[0].at[strip, : tile.tokens], _window(tile, y_ref, strip))
 
     def _send(self, config: Config, value: Array, ref: Ref) -> None:
         """Stores `value` in the first block of the cluster, and arrives on its barrier."""
@@ -202,4 +230,4 @@ class Epilogue(NamedTuple):
 
 def _window(tile: DenseTile, ref: Ref, strip: Array | int) -> Ref:
     columns = pl.ds((tile.first_strip + strip) * STRIP, STRIP)
-    return ref.at[pl.ds(tile.first_token, tile.config.tile_m), columns]
+    return ref.at[pl.ds(tile.first_token, tile.tokens), columns]

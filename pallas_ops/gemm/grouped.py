@@ -15,17 +15,19 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm import config as configs
-from pallas_ops.gemm import sm80, sm90
+from pallas_ops.gemm import dense, sm80, sm90
 from pallas_ops.gemm.config import STAGED, STRIP, GroupedConfig, GroupedProblem
-from pallas_ops.gemm.epilogue import Fusion, in_parts
+from pallas_ops.gemm.epilogue import Fusion, Terms, in_parts
 from pallas_ops.gemm.formats.base import Packed, Tokens, Window, padded
-from pallas_ops.gemm.formats.half import Transposed
+from pallas_ops.gemm.formats.half import TILE, TiledHalf, Transposed
 from pallas_ops.gemm.operands import Operands, Place, token_stages
+from pallas_ops.gemm.raw_tokens import RawTokens
 from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.mosaic import copies, gather
@@ -63,9 +65,9 @@ def refuses_experts(x: Array, stacks: Sequence[Any], quantize_input: bool) -> st
 
 
 def refuses(
-    x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
+    x: Array, weights: Any, sizes: Array, rows: Any = None, *, quantize_input: bool = False
 ) -> str | None:
-    if x.shape[-2] >= 2**30:
+    if (x.shape[-2] if rows is None else rows.shape[-1]) >= 2**30:
         return "the kernel takes fewer than 2**30 rows"
     if weights.shape[0] > MAX_GROUPS:
         return f"the kernel takes up to {MAX_GROUPS:,} experts"
@@ -78,25 +80,39 @@ def is_quantized(*arrays: Any, **options: Any) -> bool:
 
 
 def grouped_matmul(
-    has_wgmma: bool, x: Array, weights: Any, group_sizes: Array, *, quantize_input: bool = False
+    has_wgmma: bool,
+    x: Array,
+    weights: Any,
+    group_sizes: Array,
+    rows: Array | None = None,
+    *,
+    quantize_input: bool = False,
 ) -> Array:
-    rows = SortedRows(group_sizes.reshape(-1, weights.shape[0]), fills=True)
-    y = gemm(
-        has_wgmma,
-        "grouped_matmul",
-        x.reshape(-1, x.shape[-1]),
-        [weights],
-        rows,
-        Fusion(),
-        quantize_input,
-    )
-    return y.reshape(*x.shape[:-1], -1)
+    sizes, tokens = group_sizes.reshape(-1, weights.shape[0]), x.reshape(-1, x.shape[-1])
+    routes = SortedRows(sizes, among_all_items(rows, x), fills=True)
+    y = gemm(has_wgmma, "grouped_matmul", tokens, [weights], routes, Fusion(), quantize_input)
+    return y.reshape(*x.shape[:-2], -1, y.shape[-1])
 
 
-def transposed_matmul(has_wgmma: bool, dy: Array, weights: Array, group_sizes: Array) -> Array:
+def transposed_matmul(has_wgmma: bool, dy: Array, weights: Array, *routes: Any) -> Array:
     """Multiplies by `weights[e]` as they lie. Only `wgmma` can, and otherwise they are copied."""
     stack = Transposed([weights], [], dy.dtype) if has_wgmma else weights.mT
-    return grouped_matmul(has_wgmma, dy, stack, group_sizes)
+    return grouped_matmul(has_wgmma, dy, stack, *routes)
+
+
+def among_all_items(rows: Array | None, x: Array) -> Array | None:
+    """Turns indices into each item's rows of `x` into one list, which must all be in range."""
+    if rows is None:
+        return None
+    each = rows.reshape(-1, rows.shape[-1])
+    return (each + np.arange(len(each), dtype=np.int32)[:, None] * x.shape[-2]).ravel()
+
+
+def takes_lone_rows(has_wgmma: bool, stack: Any, quantize_input: bool) -> bool:
+    """Whether the dense kernel can load a token for these experts, and take them as they lie."""
+    kind, (*_, n, k) = format_of(stack, quantize_input), shape_of(stack)
+    is_tiled = (n % (2 * TILE[0]) == 0 and k % TILE[1] == 0) or issubclass(kind, Packed)
+    return has_wgmma and is_tiled and any(kind.most_raw_tokens(stack, x) for x in (False, True))
 
 
 def gemm(
@@ -107,16 +123,26 @@ def gemm(
     rows: SortedRows | LoneRows,
     fusion: Fusion,
     quantize_input: bool = False,
-) -> Array:
-    """Computes `fusion(source @ stack[group].T)` for each row. `stacks` is one, or a gated pair."""
+) -> Any:
+    """Computes `fusion(source @ stack[group].T)` for each row. `stacks` is one, or a gated pair.
 
-    def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
+    If the `rows` keep their products, those follow the result, in a list.
+    """
+
+    def multiply(parts: Sequence[Any], fusion: Fusion) -> Any:
+        width = shape_of(parts[0])[1] * len(parts) // (1 + fusion.gated)
+        if isinstance(rows, LoneRows):
+            kind = format_of(parts[0], quantize_input, TiledHalf)
+            weights = Weights([kind.of(part, x.dtype) for part in parts], 1 + fusion.gated)
+            return dense.gemm(RawTokens(x, None, 0, 0), weights, fusion, rows, name)[:, :width]
         kind = format_of(parts[0], quantize_input)
         weights = Weights([kind.of(part, x.dtype).in_order() for part in parts], 1 + fusion.gated)
         values, scales = kind.tokens(x, parts[0])
         tokens = Tokens(padded(values, gather.PIECE), scales)
-        y = _launch(has_wgmma, name, tokens, weights, fusion, rows)
-        return y[:, : shape_of(parts[0])[1] * len(parts) // weights.matrices]
+        y, *kept = (
+            own[:, :width] for own in _launch(has_wgmma, name, tokens, weights, fusion, rows)
+        )
+        return (y, kept) if kept else y
 
     run = (
         multiply
@@ -127,52 +153,43 @@ def gemm(
 
 
 def _launch(
-    has_wgmma: bool, name: str, x: Tokens, weights: Weights, fusion: Fusion, routes: Any
-) -> Array:
+    has_wgmma: bool, name: str, x: Tokens, weights: Weights, fusion: Fusion, routes: SortedRows
+) -> list[Array]:
     groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.values.shape[1]
-    if is_sorted := isinstance(routes, SortedRows):
-        items, listed = len(routes.sizes), groups + routes.fills
-        rows = len(x.values if routes.sources is None else routes.sources) // items
-    else:
-        items, rows, listed = 1, len(routes.ids), len(routes.ids)
-    problem = GroupedProblem(
-        rows, groups if is_sorted else rows, width, weights.matrices, weights.storage
-    )
+    items, listed = len(routes.sizes), groups + routes.fills
+    rows = len(x.values if routes.sources is None else routes.sources) // items
+    problem = GroupedProblem(rows, groups, width, weights.matrices, weights.storage)
     config = (configs.choose_grouped if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
-    most_tiles = columns * (min(listed, rows) + is_sorted * rows // config.tile_m)
+    most_tiles = columns * (min(listed, rows) + rows // config.tile_m)
     blocks = persistent_blocks(most_tiles, config.blocks_per_sm)
     scheduler = GroupedScheduler(rows, config.tile_m, columns, blocks)
 
-    def kernel(index: Array, inputs: Any, y: Ref, shared: _Shared) -> None:
+    def kernel(index: Array, inputs: Any, results: Sequence[Ref], shared: _Shared) -> None:
         (x, weights, fusion, routes), warpgroup = inputs, warpgroup_index()
         item, number = split_index(index, blocks)
         block = _Block(has_wgmma, config, shared, weights, routes, item * rows, groups, depth)
-        each_tile: Any = partial(scheduler.each_tile, number, shared.starts)
-        if not is_sorted:
-            each_tile = partial(scheduler.each_lone_tile, number, routes, groups)
+        each_tile = partial(scheduler.each_tile, number, shared.starts)
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=False)
-            if is_sorted:
-                scheduler.list_groups(routes.sizes.at[item], shared.starts)
+            scheduler.list_groups(routes.sizes.at[item], shared.starts)
             block.finish_producing(each_tile(partial(block.produce, x)))
 
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=True)
-            each_tile(partial(block.consume, warpgroup, fusion, y))
+            each_tile(partial(block.consume, warpgroup, fusion, results))
 
+    y = jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), weights.format.dtype)
     return launch(
         name,
         kernel,
         blocks=items * blocks,
         inputs=(x, weights, fusion, routes),
-        result_types=jax.ShapeDtypeStruct(
-            (items * rows, width + -width % gather.PIECE), weights.format.dtype
-        ),
-        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed) if is_sorted else None)],
+        result_types=[y] * (1 if routes.kept is None else 1 + weights.matrices),
+        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed))],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
     )
@@ -183,13 +200,11 @@ class _Shared(NamedTuple):
 
     pipeline: Pipeline
     staged: Ref
-    starts: Any
+    starts: Starts
     operands: Ref | None
 
     @classmethod
-    def scratch(
-        cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts | None
-    ) -> Self:
+    def scratch(cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts) -> Self:
         dtype, stages = weights.format.dtype, config.stages
         tokens = token_stages(x, stages, config.chunks, config.tile_m, by_tma=False)
         parts = weights.scratch(config, stages, config.slots)
@@ -212,7 +227,7 @@ class _Block:
     config: GroupedConfig
     shared: _Shared
     weights: Weights
-    routes: SortedRows | LoneRows
+    routes: SortedRows
     first_row: Array
     groups: int
     k: int
@@ -255,11 +270,18 @@ class _Block:
         self.shared.pipeline.producer_tail(steps)
 
     def consume(
-        self, consumer: Array, fusion: Fusion, y: Ref, tile: GroupedTile, first_step: Array
+        self, consumer: Array, fusion: Fusion, results: Any, tile: GroupedTile, first_step: Array
     ) -> Array:
         weights = self.weights.of_group(jnp.minimum(tile.group, self.groups - 1))
         steps, shared, slots = self._steps(tile), self.shared, enumerate(self._slots(tile))
         places = [Place(matrix, slot, column, consumer) for slot, (matrix, column) in slots]
+
+        def finished(height: int, place: Place, terms: Terms, sums: Array) -> Array:
+            product = terms.apply(sums)
+            if self.routes.kept is not None:
+                rows, kept = self._rows(self.routes.keeper, tile, height), results[1 + place.matrix]
+                gather.scatter(kept, rows, place.column, product, shared.staged.at[consumer])
+            return product
 
         def at_height(height: int) -> None:
             rows, extent = self._rows(self.routes.target, tile, height), (height, first_step, steps)
@@ -268,13 +290,13 @@ class _Block:
                 terms = [own.zero_unless(tile.group < self.groups) for own in terms]
             operands = Operands(weights, self.config, shared.pipeline, places, *extent)
             if self.has_wgmma:
-                sums, _ = sm90.mainloop(operands, shared.operands, consumer)
+                sums = sm90.mainloop(operands, shared.operands, consumer)
             else:
                 sums = sm80.mainloop(operands)
-            products = (own.apply(x) for own, x in zip(terms, sums, strict=True))
+            products = map(partial(finished, height), places, terms, sums)
             for column in (place.column for place in places[:: weights.matrices]):
                 result = fusion.with_residual(fusion.activate(products), tile.row, column)
-                gather.scatter(y, rows, column, result, shared.staged.at[consumer])
+                gather.scatter(results[0], rows, column, result, shared.staged.at[consumer])
 
         heights = self.config.heights
         too_low = sum((tile.size > height).astype(jnp.int32) for height in heights[:-1])

@@ -1,4 +1,4 @@
-"""`linear` on a GEMM kernel. A norm that its mainloop cannot apply is a launch of its own."""
+"""`linear` on a GEMM kernel. A norm that its producer cannot apply is a launch of its own."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +12,9 @@ from pallas_ops.gemm import dense, grouped, slabs
 from pallas_ops.gemm.config import FEW_TOKENS
 from pallas_ops.gemm.epilogue import Fusion, in_parts
 from pallas_ops.gemm.formats.half import TILE, TiledHalf
+from pallas_ops.gemm.formats.w8a8 import W8A8
 from pallas_ops.gemm.grouped import is_quantized
+from pallas_ops.gemm.raw_tokens import RawTokens
 from pallas_ops.gemm.scheduler import SortedRows
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.norm import kernels as norms
@@ -68,11 +70,19 @@ def linear_sm90(
     quantize_input: bool,
 ) -> Array:
     tokens = x.reshape(-1, x.shape[-1])
-    if norm is not None and (norm_offset or is_quantized(weights)):
-        tokens, norm = _normed(tokens, norm, eps=eps, weight_offset=norm_offset), None
+
+    def are_raw(has_norm: bool) -> bool:
+        most = (format_of(w, quantize_input).most_raw_tokens(w, has_norm) for w in weights)
+        return len(tokens) <= min(most)
+
+    options, quantized = {"eps": eps, "weight_offset": norm_offset}, None
+    if norm is not None and quantize_input and fit_one_launch(weights, gated, quantize_input):
+        quantized = W8A8.normed_tokens(tokens, weights[0], norm, **options)
     # In f16, x times the norm's weight could overflow.
-    if norm is not None and (len(tokens) > FEW_TOKENS or x.dtype == jnp.float16):
-        tokens, norm = rms_norm(tokens, norm, eps=eps), None
+    if norm is not None and not quantized and (x.dtype == jnp.float16 or not are_raw(True)):
+        is_fusible = not (norm_offset or is_quantized(weights))  # With XLA's neighbouring ops.
+        normed: Any = rms_norm if is_fusible else _normed
+        tokens, norm = normed(tokens, norm, **options), None
 
     if (
         gated
@@ -85,11 +95,12 @@ def linear_sm90(
 
     def multiply(parts: Sequence[Any], fusion: Fusion) -> Array:
         kind = format_of(parts[0], quantize_input, TiledHalf)
-        formats: list[Any] = [kind.of(part, x.dtype) for part in parts]
-        formats = formats if norm is None else [own.with_norm(norm) for own in formats]
-        weights, ordered = Weights(formats, 1 + fusion.gated), kind.tokens(tokens, parts[0])
-        y = dense.gemm(ordered, weights, fusion, None if norm is None else eps)
-        return y[:, : shape_of(parts[0])[0] * len(parts) // weights.matrices]
+        own = Weights([kind.of(part, x.dtype) for part in parts], 1 + fusion.gated)
+        if are_raw(norm is not None):
+            y = dense.gemm(RawTokens(tokens, norm, eps, norm_offset), own, fusion)
+        else:
+            y = dense.gemm(quantized or kind.tokens(tokens, parts[0]), own, fusion)
+        return y[:, : shape_of(parts[0])[0] * len(parts) // own.matrices]
 
     fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
     run = (

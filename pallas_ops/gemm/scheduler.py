@@ -34,6 +34,7 @@ class DenseTile:
     config: Config
     steps: int
     first_token: Array
+    tokens: int
     first_strip: Array
     split: Array
     first_step: Array | int
@@ -53,6 +54,19 @@ class DenseTile:
         return [(matrix, strip) for strip in own for matrix in range(config.matrices)]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LoneRows:
+    """Row `i` takes `x[i // repeats]` to `y[i]` as a dense product of its own, so it needs no sort.
+
+    Its matrix is `ids[i] - first_id[0]` of a stack. If there is none, the row is not written.
+    """
+
+    ids: Ref
+    first_id: Ref
+    repeats: int = field(metadata=STATIC)
+
+
 @dataclass(frozen=True)
 class DenseScheduler:
     problem: Problem
@@ -62,14 +76,15 @@ class DenseScheduler:
     @classmethod
     def of(cls, problem: Problem, config: Config) -> Self:
         """Partial sums have one buffer, so their blocks take one tile."""
-        tiles = math.prod(config.tiles(problem))
+        tiles = problem.items * math.prod(config.tiles(problem))
         persists = config.partials == 1 and config.tile_m > FEW_TOKENS
-        return cls(problem, config, persistent_blocks(tiles) if persists else tiles)
+        clusters = persistent_blocks(tiles * config.multicast) // config.multicast
+        return cls(problem, config, clusters if persists else tiles)
 
     def each_tile(self, block: Array, run: Callable[[DenseTile], None]) -> Array | int:
         """Calls `run` on a block's tiles, and returns the steps that its pipeline has taken."""
         tiles, steps = math.prod(self.config.tiles(self.problem)), self.config.steps(self.problem)
-        if tiles == self.blocks:
+        if tiles * self.problem.items == self.blocks:
             run(self._tile(block, 0))
             return steps
         waves = ceil_div(tiles - block, self.blocks)
@@ -78,13 +93,20 @@ class DenseScheduler:
 
     def _tile(self, index: Array, first_step: Array | int) -> DenseTile:
         config, (tiles_m, tiles_n) = self.config, self.config.tiles(self.problem)
+        item, index = (
+            split_index(index, tiles_m * tiles_n) if self.problem.items > 1 else (0, index)
+        )
         band, index = split_index(index, _BAND * tiles_n)
         height = jnp.minimum(_BAND, tiles_m - band * _BAND)
         column, in_band = split_index(index, height if tiles_m > _BAND else tiles_m)
+        row = band * _BAND + in_band
+        if config.multicast > 1:
+            row = row * config.multicast + lax.axis_index("cluster")
         return DenseTile(
             config,
             config.steps(self.problem),
-            first_token=(band * _BAND + in_band) * config.tile_m,
+            first_token=item + row * config.tile_m,
+            tokens=min(config.tile_m, self.problem.m),
             first_strip=column * config.block_strips,
             split=lax.axis_index("cluster") if config.split_k > 1 else jnp.int32(0),
             first_step=first_step,
@@ -108,12 +130,14 @@ class SortedRows:
     Attributes:
       sizes: `[items, groups]`. Each item has an equal share of the rows.
       fills: Whether the rows after an item's last group get zeros. If not, they hold anything.
+      kept: With this table, the products before the activation go to those rows of more results.
     """
 
     sizes: Ref
     sources: Ref | None = None
     targets: Ref | None = None
     fills: bool = field(default=False, metadata=STATIC)
+    kept: Ref | None = None
 
     def source(self, row: Register) -> Register:
         return row if self.sources is None else threads.read(self.sources, [row])
@@ -121,24 +145,8 @@ class SortedRows:
     def target(self, row: Register) -> Register:
         return row if self.targets is None else threads.read(self.targets, [row])
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LoneRows:
-    """Row `i` takes `x[i // repeats]` to `y[i]`, in a tile of its own, so it needs no sort.
-
-    Its group is `ids[i] - first_id[0]`, and it gets zeros if there is no such group.
-    """
-
-    ids: Ref
-    first_id: Ref
-    repeats: int = field(metadata=STATIC)
-
-    def source(self, row: Register) -> Register:
-        return lax.div(row, self.repeats)
-
-    def target(self, row: Register) -> Register:
-        return row
+    def keeper(self, row: Register) -> Register:
+        return threads.read(self.kept, [row])
 
 
 class Starts(NamedTuple):
@@ -197,20 +205,6 @@ class GroupedScheduler:
             return run(self._tile(wave * self.blocks + block, starts), step)
 
         return lax.fori_loop(0, ceil_div(total - block, self.blocks), visit, jnp.int32(0))
-
-    def each_lone_tile(
-        self, block: Array, rows: LoneRows, groups: int, run: Callable[[GroupedTile, Array], Array]
-    ) -> Array:
-        """Does for rows that are not sorted what `each_tile` does."""
-
-        def visit(wave: Array, step: Array) -> Array:
-            row, column = split_index(wave * self.blocks + block, self.columns)
-            group = rows.ids[row] - rows.first_id[0]
-            group = lax.select((group >= 0) & (group < groups), group, groups)
-            return run(GroupedTile(group, row, jnp.int32(1), column), step)
-
-        waves = ceil_div(self.rows * self.columns - block, self.blocks)
-        return lax.fori_loop(0, waves, visit, jnp.int32(0))
 
     def _tile(self, index: Array, starts: Starts) -> GroupedTile:
         """Tiles with the same part of a matrix are neighbours, so that it is read from L2."""

@@ -5,7 +5,7 @@ that group's rows by `cp.async`. Each consumer adds them up in order for 64 rows
 `wgmma` or on `mma.sync`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.formats.base import padded
-from pallas_ops.mosaic import gather, indexed, offsets, sm90, tma
+from pallas_ops.gemm.grouped import among_all_items
+from pallas_ops.mosaic import gather, indexed, offsets, sm90, threads, tma
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.launch import (
     ceil_div,
     launch,
     persistent_blocks,
+    share_registers,
     split_index,
     warpgroup_index,
 )
@@ -48,14 +50,17 @@ class _Tile(NamedTuple):
         return ceil_div(self.stop - self.start, ATOM)
 
 
-def refuses(x: Array, dy: Array, group_sizes: Array) -> str | None:
+def refuses(x: Array, dy: Array, group_sizes: Array, *rows: Any) -> str | None:
     if group_sizes.size * (dy.shape[-1] + ATOM) * pl.cdiv(x.shape[-1], ATOM) >= 2**31:
         return "the kernel takes gradients of fewer than 2**37 elements"
     return sm90.refuses_f32(x)
 
 
-def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: Array) -> Array:
-    (rows, k), n = x.shape[-2:], dy.shape[-1]
+def grouped_matmul_backward(
+    has_wgmma: bool, x: Array, dy: Array, group_sizes: Array, x_rows: Any, dy_rows: Any
+) -> Array:
+    rows, k, n = x.shape[-2] if x_rows is None else x_rows.shape[-1], x.shape[-1], dy.shape[-1]
+    tables = among_all_items(dy_rows, dy), among_all_items(x_rows, x)
     groups, edges = group_sizes.shape[-1], _edges(group_sizes, rows)
     x, dy = padded(x.reshape(-1, k), ATOM), padded(dy.reshape(-1, n), ATOM)
     consumers, down = _in_parts(dy, 2)
@@ -63,8 +68,13 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
     tiles = group_sizes.size * down * across
     blocks = persistent_blocks(tiles)
 
+    def move_registers(*, is_consumer: bool) -> None:
+        """With too few, the assembler waits for each `wgmma` before it starts the next."""
+        if has_wgmma and consumers == 2:
+            share_registers(216, 72, is_consumer=is_consumer)
+
     def kernel(block: Array, inputs: Any, result: Ref, pipeline: Pipeline, staged: Any) -> None:
-        (x, dy, edges), warpgroup = inputs, warpgroup_index()
+        (sources, tables, edges), warpgroup = inputs, warpgroup_index()
 
         def each_tile(visit: Callable[[_Tile], None]) -> Array:
             def wave(i: Array, step: Array) -> Array:
@@ -89,12 +99,14 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
 
         @pl.when(warpgroup == consumers)
         def _() -> None:
-            steps = each_tile(partial(_produce, pipeline, dy, x))
+            move_registers(is_consumer=False)
+            steps = each_tile(partial(_produce, pipeline, sources, tables))
             gather.finish_gathers(0)  # A thread must outlive its copies.
             pipeline.producer_tail(steps)
 
         @pl.when(warpgroup < consumers)
         def _() -> None:
+            move_registers(is_consumer=True)
             each_tile(consume)
             if has_wgmma:
                 plgpu.wait_smem_to_gmem(0)
@@ -107,7 +119,7 @@ def grouped_matmul_backward(has_wgmma: bool, x: Array, dy: Array, group_sizes: A
         "grouped_matmul_backward",
         kernel,
         blocks=blocks,
-        inputs=(x, dy, edges),
+        inputs=((dy, x), tables, edges),
         result_types=jax.ShapeDtypeStruct(
             (group_sizes.size * dy.shape[1], across, chunks * ATOM), x.dtype
         ),
@@ -136,13 +148,20 @@ def _in_parts(x: Array, most: int) -> tuple[int, int]:
     return each, chunks // each
 
 
-def _produce(pipeline: Pipeline, dy: Ref, x: Ref, tile: _Tile) -> None:
+def _produce(
+    pipeline: Pipeline, sources: Sequence[Ref], tables: Sequence[Any], tile: _Tile
+) -> None:
     @pl.loop(0, tile.steps)
     def _(i: Array) -> None:
-        rows = (tile.start + i * ATOM + token for token in gather.token_index(ATOM))
-        own = [jnp.where(row < tile.stop, row, -1) for row in rows]
+        def source(table: Ref | None, token: Array) -> Array:
+            row = tile.start + i * ATOM + token
+            own = row if table is None else threads.read(table, [jnp.minimum(row, tile.stop - 1)])
+            return jnp.where(row < tile.stop, own, -1)
+
+        rows = [[source(table, token) for token in gather.token_index(ATOM)] for table in tables]
         stage, _ = pipeline.producer_acquire(tile.first_step + i)
-        for ref, part, views in zip((dy, x), (tile.down, tile.across), pipeline.smem, strict=True):
+        parts = tile.down, tile.across
+        for ref, own, part, views in zip(sources, rows, parts, pipeline.smem, strict=True):
             width = views[0].shape[1] * ATOM
             gather.start_head_gather(ref, own, part * width, width, views[0].at[stage])
         pipeline.producer_commit_gathers(tile.first_step + i)

@@ -55,6 +55,7 @@ def gpt_oss(rows: int, experts: int, k: int, width: int) -> dict[str, Any]:
         "down": mxfp4(experts, width, width),
         "gate_up_bias": normal(experts, 2 * width),
         "down_bias": normal(experts, width, std=0.1),
+        "residual": normal(rows, width, std=0.1),
     }
 
 

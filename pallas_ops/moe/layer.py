@@ -2,7 +2,7 @@
 
 The first matmul gathers its tokens as it reads them, and gates its results as it writes them. The
 second writes a token's results side by side, where they are added in the order of its slots. A lone
-token's slots have different experts, and skip the sort.
+token's slots have different experts, so each is a dense product, with no sort.
 """
 
 import math
@@ -21,9 +21,8 @@ from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
+from pallas_ops.references.moe import is_joined
 from pallas_ops.runtime import Padding
-
-_UNSORTED = 1  # Tokens.
 
 
 def refuses(
@@ -45,15 +44,21 @@ def fused_moe(
     experts: Array,
     gate_up_bias: Any,
     down_bias: Array | None,
+    residual: Array | None,
     *,
     activation: str,
     limit: float | None,
     quantize_input: bool,
-) -> Array:
-    tokens, rows = x.reshape(-1, x.shape[-1]), _rows(ids, experts)
+    return_products: bool = False,
+) -> Any:
+    keeps = return_products and is_joined(gate_up, activation)
+    is_lone = x.size == x.shape[-1] and not keeps
+    is_lone &= all(grouped.takes_lone_rows(has_wgmma, w, quantize_input) for w in (*gate_up, down))
+    tokens, rows = x.reshape(-1, x.shape[-1]), _rows(ids, experts, is_lone, keeps)
     gemm = partial(grouped.gemm, has_wgmma, quantize_input=quantize_input)
     fusion = Fusion(gate_up_bias, None, activation != "relu2", activation, limit)
     hidden = gemm("moe_gate_up", tokens, gate_up, rows[0], fusion)
+    hidden, products = hidden if keeps else (hidden, None)
     project_down = partial(gemm, "moe_down", stacks=[down], rows=rows[1])
     if x.dtype != jnp.float16:
         y = project_down(hidden, fusion=Fusion(None if down_bias is None else [down_bias]))
@@ -64,18 +69,29 @@ def fused_moe(
         if down_bias is not None:
             bias = down_bias.take(ids.ravel() - experts[0, 0], axis=0, mode="clip")
             y = (y.astype(jnp.float32) + bias * early.reshape(-1, 1)).astype(x.dtype)
-    return _combine(Rows.like(x), y, weights, ids, experts)
+    y = _combine(Rows.like(x), y, weights, ids, experts, residual)
+    return y if products is None else (y, *_of_local_slots(products, ids, experts))
 
 
-def _rows(ids: Array, experts: Array) -> Sequence[SortedRows | LoneRows]:
+def _rows(
+    ids: Array, experts: Array, is_lone: bool, keeps: bool
+) -> Sequence[SortedRows | LoneRows]:
     """Returns the rows of each matmul. A static first expert is a constant, and takes no launch."""
     k, first = ids.shape[-1], experts[0]
-    if ids.size <= _UNSORTED * k:
+    if is_lone:
         return [LoneRows(ids.ravel(), first, repeats) for repeats in (k, 1)]
     sizes, _, (sources, targets) = sort(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), first
     )
-    return SortedRows(sizes, sources=sources[0]), SortedRows(sizes, targets=targets[0])
+    kept = targets[0] if keeps else None
+    return SortedRows(sizes, sources=sources[0], kept=kept), SortedRows(sizes, targets=targets[0])
+
+
+def _of_local_slots(arrays: Sequence[Array], ids: Array, experts: Array) -> list[Array]:
+    """Gives each slot its row of the arrays, or zeros if its expert is elsewhere."""
+    local = ids[..., None] - experts.ravel()[0]
+    is_here = (local >= 0) & (local < len(experts))
+    return [jnp.where(is_here, x.reshape(*ids.shape, -1), 0) for x in arrays]
 
 
 def _early_part(weights: Array) -> Array:
@@ -89,12 +105,16 @@ def _early_part(weights: Array) -> Array:
     return lax.bitcast_convert_type(exponents, jnp.float32)
 
 
-def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array) -> Array:
+def _combine(
+    result: Rows, y: Array, weights: Array, ids: Array, experts: Array, residual: Array | None
+) -> Array:
     """Nothing has written the row of a slot whose expert is elsewhere. Row 0 is read instead."""
     k, width = ids.shape[-1], y.shape[1]
     vector = math.gcd(vector_length(y), width)
 
-    def body(block: Block, y: Rows, weights: Rows, ids: Rows, first: Columns) -> Array:
+    def body(
+        block: Block, y: Rows, weights: Rows, ids: Rows, first: Columns, *added: Rows
+    ) -> Array:
         def term(slot: int) -> Array:
             expert = ids.data[block.row, slot] - first.data[0]
             is_here = (expert >= 0) & (expert < len(experts))
@@ -103,10 +123,11 @@ def _combine(result: Rows, y: Array, weights: Array, ids: Array, experts: Array)
             value = replace(block, row=row).load(y) * weight
             return jnp.where(lax.broadcast(is_here, value.shape), value, 0)
 
-        return reduce(jnp.add, map(term, range(k)))
+        return reduce(jnp.add, [*map(term, range(k)), *map(block.load, added)])
 
     def tile(rows: int) -> Tile:
         return Tile.fit(1, min(width, THREADS * vector), vector=vector, lanes=THREADS)
 
-    job = RowMap(body, [Rows(y), Rows(weights), Rows(ids), Columns(experts[0])], [result], tile)
+    inputs = [Rows(y), Rows(weights), Rows(ids), Columns(experts[0])]
+    job = RowMap(body, inputs + ([] if residual is None else [Rows(residual)]), [result], tile)
     return map_rows("moe_combine", Padding(None, (None,)), job)[0]

@@ -74,7 +74,8 @@ def compile_pallas(cases, capability, device):
             is_dense = case.op.__name__ in ("linear", "marlin_matmul", "nvfp4_matmul")
             rows = 500 if is_dense and capability != (9, 0) else ROWS  # More go to XLA in slabs.
             found = instructions(compiled(case, "pallas", device, rows))
-            assert found["pallas"] == launches(case, rows), case
+            norms = capability != (9, 0) and is_dense and "norm" in case.arguments(1)
+            assert 0 <= found["pallas"] - launches(case, rows) <= norms, case
 
 
 def compile_triton(shapes, capability, device):

@@ -82,8 +82,10 @@ def assert_one_launch(case, rows, program):
     fusions, row_bytes = PREPARED.get(str(case), PREPARED.get(case.op.__name__, (0, 0)))
     found = instructions(program)
     assert found[case.kernel] == launches(case, rows)
-    assert found <= Counter({case.kernel: launches(case, rows), "fusion": fusions, "combine": 1})
-    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + 2**16 * fusions + 64
+    most = {case.kernel: launches(case, rows), "fusion": fusions, "schedule": 1, "combine": 1}
+    assert found <= Counter(most)
+    spare = 2**16 * fusions + 256  # A tuple of results is a buffer of pointers, which XLA aligns.
+    assert program.memory_analysis().temp_size_in_bytes <= row_bytes * rows + spare
 
 
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
@@ -107,7 +109,9 @@ def test_any_shape_compiles(op, h100s):
     @given(shapes.CASES[op], shapes.rows)
     def compiles(case, rows):
         note(str(case))
-        assert instructions(compiled(case, rows, h100s))["pallas"] == launches(case, rows)
+        found, usual = instructions(compiled(case, rows, h100s))["pallas"], launches(case, rows)
+        may_sort = case.op is po.fused_moe and usual == 3  # A lone token, if its widths are odd.
+        assert usual <= found <= usual + may_sort
 
     compiles()
 

@@ -16,7 +16,7 @@ from pallas_ops.gemm.cases import grouped
 from pallas_ops.moe.cases import routed
 from pallas_ops.references import attention_backward
 from pallas_ops.runtime import derivatives
-from tests.support import assert_same_bits, random, relative_error
+from tests.support import assert_near, assert_same_bits, random
 
 KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 
@@ -29,7 +29,18 @@ def attention(tokens, heads, dim, offsets, dtype=BF16, **options):
 
 def layer(dtype=BF16):
     inputs = routed(9, 4, 2, 128, 64, dtype, activation="gpt_oss", expert_offset=1)
-    return po.fused_moe, inputs | {"gate_up_bias": normal(4, 128), "down_bias": normal(4, 128)}
+    biases = {"gate_up_bias": normal(4, 128), "down_bias": normal(4, 128)}
+    return po.fused_moe, inputs | biases | {"residual": normal(9, 128, dtype=dtype)}
+
+
+def with_a_pair(gate, up, gate_bias, up_bias, **others):
+    return po.fused_moe(gate_up=(gate, up), gate_up_bias=(gate_bias, up_bias), **others)
+
+
+def paired():
+    inputs = layer()[1] | dict.fromkeys(["gate", "up"], normal(4, 64, 128, std=0.1))
+    del inputs["gate_up"], inputs["gate_up_bias"]
+    return with_a_pair, inputs | dict.fromkeys(["gate_bias", "up_bias"], normal(4, 64))
 
 
 CALLS = {
@@ -50,6 +61,7 @@ CALLS = {
     ),
     "groups": (po.grouped_matmul, grouped(150, 3, 72, 136)),
     "experts": layer(),
+    "experts in pairs": paired(),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -82,11 +94,6 @@ def by_the_reference(monkeypatch):
             return jax.jit(lambda *x: function(*x))(*arguments)
 
     return call
-
-
-def assert_near(got, want, tolerance):
-    errors = jax.tree.map(relative_error, got, want)
-    assert max(jax.tree.leaves(errors)) < tolerance, errors
 
 
 @each_call
@@ -155,6 +162,7 @@ SPECS = {
     "window, soft-cap, sinks": dict.fromkeys("qkv", P(None, "x")) | {"sinks": P("x")},
     "groups": {"x": P(), "weights": P(None, "x")},
     "experts": dict.fromkeys(["gate_up", "down", "gate_up_bias", "down_bias"], P("x")),
+    "experts in pairs": dict.fromkeys(["gate", "up"], P(None, "x")) | {"down": P(None, None, "x")},
 }
 
 

@@ -18,6 +18,7 @@ from pallas_ops.check.case import E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases as gemm
+from pallas_ops.gemm import config, promoting
 from pallas_ops.linear_attention.cases import recurring
 from pallas_ops.moe.cases import routed
 from pallas_ops.mosaic.pipeline import Pipeline
@@ -59,6 +60,7 @@ PEAKED = 0.6
 """With this scale, rows' maxima outgrow the softmax's slack, so the mainloop has to rescale."""
 
 _paged = partial(long, po.paged_attention)
+_latent = partial(long, po.mla_attention, scale=PEAKED)
 _ternary = partial(long, ternary.ternary_attention)
 LONG = [
     long(
@@ -98,7 +100,7 @@ LONG = [
         cu_seqlens=given(0, 150, 151, 151, 180),
         lengths=given(409, 37, 8, 20),
     ),
-    long(po.mla_attention, "sm90", 1, "", latent(2, 5, pages=20), lengths=given(309, 37)),
+    _latent("sm90", 1, "", latent(2, 5, pages=20), lengths=given(309, 37)),
     long(
         po.dot_product_attention,
         "sm90",
@@ -174,7 +176,7 @@ LONG = [
         paged(2, (4, 1), 128, queries=5, stored=E4M3, page_size=7, pages=60),
         lengths=given(409, 37),
     ),
-    long(po.mla_attention, "sm80", 1, "", latent(2, 5, pages=5), lengths=given(69, 7)),
+    _latent("sm80", 1, "", latent(2, 5, pages=5), lengths=given(69, 7)),
     long(
         po.dot_product_attention,
         "sm80",
@@ -202,6 +204,20 @@ LONG = [
         gemm.linear_product(5, 3584, 64, weight=gemm.fp8(64, 3584), quantize_input=True),
         x=gemm.exact_in_fp8(5, 3584),
     ),
+    *(
+        long(
+            po.linear,
+            "sm90",
+            1,
+            f"W8A8 by token{', gated' * gated}",
+            gemm.linear_product(250, 896, 256, weight=gemm.fp8(256, 896, block=(64, 128))),
+            x=gemm.exact_in_fp8(250, 896),
+            residual=normal(250, 256 // (1 + gated), std=0.1),
+            gated=gated,
+            quantize_input=True,
+        )
+        for gated in (False, True)
+    ),
     long(
         gemm.marlin_matmul,
         "sm90",
@@ -225,6 +241,18 @@ def _no_splits(request, monkeypatch):
         monkeypatch.setattr(gpu, "sm_count", lambda: 1)
         monkeypatch.setattr(split_kv, "num_splits", lambda blocks, keys: 1)
         monkeypatch.setattr(SplitKV, "slots", lambda self, tiles: 0)
+
+
+@pytest.fixture(autouse=True)
+def _tall_tiles(request, monkeypatch):
+    """These cases are too small to be given the tiles that they are for."""
+
+    def choose(problem):
+        return config.Config(128, 2 // problem.matrices, 2, 1, 64, 3, 1, problem.matrices)
+
+    if "by token" in request.node.name:
+        monkeypatch.setattr(config, "choose", choose)
+        monkeypatch.setattr(promoting, "by_column", None)
 
 
 @pytest.fixture

@@ -193,6 +193,4 @@ class TestBoth:
 @pytest.mark.parametrize("sms", [1, 3, 11, 12, 13])
 def test_split_k_is_weighed_on_a_slice_of_a_gpu(sms, monkeypatch):
     monkeypatch.setattr(gpu, "sm_count", lambda: sms)
-    assert config.choose(config.Problem(1, 8192, 64, bits=4.125)).split_k == (
-        4 if sms > 3 else 1 + (sms > 1)
-    )
+    assert config.choose(config.Problem(1, 8192, 64, bits=4.125)).split_k == min(sms, 4)

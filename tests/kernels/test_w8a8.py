@@ -34,7 +34,7 @@ def assert_follows_the_formula(op, kernel, *arguments, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(9, BF16), (150, F16)])
+@pytest.mark.parametrize(("tokens", "dtype"), [(2, BF16), (9, BF16), (150, F16)])
 def test_blocks_that_end_short(kind, tokens, dtype, kernel):
     x, weight = uneven(tokens, 328, dtype=dtype), KINDS[kind](uneven(200, 328, seed=1))
     assert_follows_the_formula(po.linear, kernel, x, weight, random(200))
@@ -48,6 +48,12 @@ def test_a_whole_epilogue(is_pair, kernel):
     assert_follows_the_formula(
         po.linear, kernel, x, weight, norm=norm, gated=True, residual=residual
     )
+
+
+def test_a_norm_quantises_its_own_result(kernel):
+    x, weight = uneven(3, 1152, dtype=BF16), KINDS["blocks"](uneven(64, 1152, seed=1))
+    options = {"norm": random(1152, dtype=BF16), "norm_offset": 1.0, "eps": 0.1}
+    assert_follows_the_formula(po.linear, kernel, x, weight, **options)
 
 
 @pytest.mark.parametrize("sizes", [[3, 0, 34], [150, 0, 70]], ids=["few", "many"])

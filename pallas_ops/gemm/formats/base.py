@@ -11,13 +11,19 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm.config import STRIP, Storage
+from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Storage
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
 
 LEAST_COPY = 4
 """A copy takes rows in multiples of this many 32-bit words."""
+
+RUN = 128
+"""A format reorders or quantises this many columns of a token together."""
+
+VERY_FEW_TOKENS = 4
+"""Packing more in every block would take issue slots that dequantising needs."""
 
 type Window = Sequence[Any]
 """A `pl.Slice` or an index for each axis of an array."""
@@ -44,6 +50,18 @@ class Tokens(NamedTuple):
 
     values: Ref
     scales: Ref | None = None
+
+
+class TokenWords(NamedTuple):
+    """A thread's 8 of a `RUN` of a token's columns, as a format wants them.
+
+    Attributes:
+      words: Lists of adjacent words, each after the index of its first among the run's.
+      scale: That of the run, in FP8.
+    """
+
+    words: Sequence[tuple[Register, Sequence[Register]]]
+    scale: Register | None = None
 
 
 class Strip(NamedTuple):
@@ -79,6 +97,7 @@ class Format(ABC):
     dtype: Any = field(metadata=STATIC)
 
     kernel_name: ClassVar[str] = "linear"
+    token_bytes: ClassVar[int] = 2
 
     @classmethod
     @abstractmethod
@@ -97,6 +116,16 @@ class Format(ABC):
     def tokens(x: Array, weight: Any) -> Tokens:
         """Returns a matrix of tokens with its columns in the order and the type of the operands."""
         return Tokens(x)
+
+    @staticmethod
+    def most_raw_tokens(weight: Any, has_norm: bool) -> int:
+        """Up to this many, a producer's threads norm and `pack` tokens faster than a launch."""
+        return FEW_TOKENS * has_norm
+
+    def pack(self, values: Sequence[Register], piece: Register) -> TokenWords:
+        """Does what `tokens` does, for the `piece`th 8 values of a run that 16 lanes share."""
+        pairs = (registers.pair_of(*x, dtype=self.dtype) for x in itertools.batched(values, 2))
+        return TokenWords([(4 * piece, list(pairs))])
 
     def in_order(self) -> Self:
         """Returns the form whose `column_of` changes nothing."""
@@ -138,6 +167,10 @@ class Format(ABC):
 @dataclass(frozen=True)
 class Packed(Format):
     """A format whose threads dequantise its codes into their registers."""
+
+    @staticmethod
+    def most_raw_tokens(weight: Any, has_norm: bool) -> int:
+        return VERY_FEW_TOKENS * has_norm
 
     @abstractmethod
     def fragments(self, tiling: Tiling, strip: Strip) -> Iterator[Sequence[Register]]:

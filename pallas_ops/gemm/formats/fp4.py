@@ -1,11 +1,11 @@
 """What NVFP4 and MXFP4 share: unpacking E2M1 codes, on GPUs that have no instruction for it.
 
 A thread reads 32 codes in a row, and the pairs that come cheapest are four apart in a word. That is
-not the order of a `wgmma`, so the activations are reordered to match, in a pass of their own.
+not the order of a `wgmma`, so the activations are reordered to match.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,10 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import STRIP
 from pallas_ops.gemm.formats import base
-from pallas_ops.gemm.formats.base import Packed, Strip, Tiling, Tokens, Window
+from pallas_ops.gemm.formats.base import RUN, Packed, Strip, Tiling, Tokens, TokenWords, Window
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
-
-RUN = 128
-"""The codes of a row that four threads read at a time."""
 
 _PER_WORD = 8
 
@@ -38,6 +35,15 @@ class FP4(Packed):
     def tokens(x: Array, weight: Any) -> Tokens:
         runs = base.padded(x, RUN).reshape(len(x), -1, 4, 4, 2, 4)
         return Tokens(runs.transpose(0, 1, 3, 5, 2, 4).reshape(len(x), -1))
+
+    @staticmethod
+    def most_raw_tokens(weight: Any, has_norm: bool) -> int:
+        return base.VERY_FEW_TOKENS
+
+    def pack(self, values: Sequence[Register], piece: Register) -> TokenWords:
+        first = 16 * (piece & 3) + (piece >> 2)
+        pairs = (registers.pair_of(*values[i::4], dtype=self.dtype) for i in range(4))
+        return TokenWords([(first + 4 * i, [pair]) for i, pair in enumerate(pairs)])
 
     def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
         words = pl.ds(lax.div(row, _PER_WORD), tiling.tile_k // _PER_WORD)

@@ -1,14 +1,13 @@
 """A bf16 or f16 weight, which the tensor cores read straight from shared memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.config import STRIP, Storage
 from pallas_ops.gemm.formats.base import Format, Strip, Tiling, Window, padded
@@ -47,22 +46,19 @@ class Half(Format):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TiledHalf(Half):
-    """The array is made of whole `TILE`s. A second array is a norm's weight, `[1, K]`."""
+    """The array is made of whole `TILE`s."""
 
     @classmethod
     def of(cls, weight: Any, dtype: Any) -> Self:
         padding = [(0, -size % n) for size, n in zip(weight.shape[-2:], TILE, strict=True)]
         return cls([jnp.pad(weight, [(0, 0)] * (weight.ndim - 2) + padding)], [], dtype)
 
-    def with_norm(self, norm: Array) -> Self:
-        return replace(self, arrays=[*self.arrays, padded(norm, TILE[1])[None]])
-
     def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
         columns, rows = pl.ds(column, tiling.block_strips * STRIP), pl.ds(row, tiling.tile_k)
-        return list(zip(self.arrays, [(columns, rows), (pl.ds(0, 1), rows)], strict=False))
+        return [(self.arrays[0], (columns, rows))]
 
     def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
-        return [plgpu.SMEM(shape, dtype) if index else tma.swizzled_smem(shape, dtype)]
+        return [tma.swizzled_smem(shape, dtype)]
 
     def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Ref]:
         columns = pl.ds(strip.number * STRIP, STRIP)

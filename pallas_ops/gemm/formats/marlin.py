@@ -66,6 +66,10 @@ class Marlin(Packed):
     def tokens(x: Array, weight: MarlinWeight) -> Tokens:
         return Tokens(in_stored_order(x, None if weight.perm is None else weight.perm.ravel()))
 
+    @staticmethod
+    def most_raw_tokens(weight: MarlinWeight, has_norm: bool) -> int:
+        return Packed.most_raw_tokens(weight, has_norm) if weight.perm is None else 0
+
     def in_order(self) -> Self:
         return replace(self, is_in_order=True)
 

@@ -9,8 +9,8 @@ from jax import lax
 
 from pallas_ops.gemm.config import Storage
 from pallas_ops.gemm.formats import base
-from pallas_ops.gemm.formats.base import Strip, Tiling
-from pallas_ops.gemm.formats.fp4 import FP4, RUN, Scale
+from pallas_ops.gemm.formats.base import RUN, Strip, Tiling
+from pallas_ops.gemm.formats.fp4 import FP4, Scale
 from pallas_ops.mosaic import registers, threads
 from pallas_ops.mosaic.registers import Register
 from pallas_ops.quant.api import MXFP4Array

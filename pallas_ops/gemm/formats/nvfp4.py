@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import Storage
 from pallas_ops.gemm.formats import base
-from pallas_ops.gemm.formats.base import LEAST_COPY, Strip, Tiling, Window
-from pallas_ops.gemm.formats.fp4 import FP4, RUN, Scale
+from pallas_ops.gemm.formats.base import LEAST_COPY, RUN, Strip, Tiling, Window
+from pallas_ops.gemm.formats.fp4 import FP4, Scale
 from pallas_ops.mosaic import registers
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import twice

@@ -4,7 +4,7 @@ Both travel as pairs in 16 bits, so they are tiled and copied as halves of half 
 A chunk is then 128 codes, which have one scale.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,12 +14,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import STRIP, Storage
-from pallas_ops.gemm.formats.base import STATIC, Strip, Tiling, Tokens, padded
+from pallas_ops.gemm.formats.base import STATIC, Strip, Tiling, Tokens, TokenWords, padded
 from pallas_ops.gemm.formats.half import TiledHalf
-from pallas_ops.mosaic import tma
+from pallas_ops.mosaic import fp8, threads, tma
 from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.registers import Register
 from pallas_ops.quant.api import FP8Weight
-from pallas_ops.quant.fp8 import quantize_fp8
+from pallas_ops.quant.fp8 import can_norm_to_fp8, quantize_fp8, rms_norm_to_fp8
 from pallas_ops.references import fp8 as references
 from pallas_ops.references.quant import FP8_BLOCK
 from pallas_ops.runtime import Padding, gpu
@@ -33,6 +34,7 @@ class W8A8(TiledHalf):
     block: references.Block = field(default=None, metadata=STATIC)
 
     kernel_name = "w8a8_matmul"
+    token_bytes = 1
 
     @classmethod
     def of(cls, weight: FP8Weight, dtype: Any) -> Self:
@@ -64,22 +66,42 @@ class W8A8(TiledHalf):
         shape = pl.cdiv(x.shape[1], FP8_BLOCK), len(x)
         return Tokens(_pairs(codes), jnp.broadcast_to(scales.T, shape))
 
+    @staticmethod
+    def most_raw_tokens(weight: FP8Weight, has_norm: bool) -> int:
+        """A norm's factor is known too late for the rounding to follow it."""
+        return 2 if weight.block and weight.input_scale is None and not has_norm else 0
+
+    def pack(self, values: Sequence[Register], piece: Register) -> TokenWords:
+        words, scale = fp8.quantize_among_lanes(values)
+        return TokenWords([(2 * piece, words)], scale)
+
+    @staticmethod
+    def normed_tokens(x: Array, weight: FP8Weight, norm: Array, **options: float) -> Tokens | None:
+        """Does an RMSNorm and `tokens` in one launch, or returns None if that cannot."""
+        if not weight.block or weight.input_scale is not None or not can_norm_to_fp8(x):
+            return None
+        return Tokens(*rms_norm_to_fp8(x, norm, **options))
+
     @property
     def storage(self) -> Storage:
-        return Storage(bits=16, most_k=256, most_sums=192)
+        return Storage(bits=16, most_k=256, promotes=True)
 
     def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
         return tma.with_fp8_view(tma.swizzled_smem(shape, dtype))
 
-    def look_up(self, tiling: Tiling, strip: Strip) -> list[Array | float]:
-        """The weight's scale for each chunk."""
-        table, chunks = self.tables[0], range(tiling.consumer_k // STRIP)
+    def look_up(self, tiling: Tiling, strip: Strip) -> Register:
+        """Lane `i` gets the weight's scale for chunk `i`.
+
+        A value that all lanes share would be waited for at once, to move it to a uniform register.
+        """
         if self.block is None:
-            return [jnp.float32(1) for _ in chunks]
-        down = lax.div(strip.first_column + strip.number * STRIP, self.block[0])
-        first, last = lax.div(strip.first_k + strip.row, STRIP), table.shape[1] - 1
-        own = table.at[jnp.minimum(down, table.shape[0] - 1)]
-        return [own[jnp.minimum(first + i, last)] for i in chunks]
+            return threads.each(1.0)
+        table, down = self.tables[0], strip.first_column + strip.number * STRIP
+        chunk = lax.div(strip.first_k + strip.row, STRIP) + (threads.lane_index() & 3)
+        place = lax.div(down, self.block[0]), chunk
+        return threads.read(
+            table, [jnp.minimum(i, n - 1) for i, n in zip(place, table.shape, strict=True)]
+        )
 
     def operands(self, tiling: Tiling, strip: Strip) -> Iterator[Ref]:
         columns, each = pl.ds(strip.number * STRIP, STRIP), 1 if gpu.is_simulated.value else 2

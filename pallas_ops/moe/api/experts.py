@@ -50,12 +50,13 @@ def _layer_axes(
     x: Any, weights: Any, ids: Any, gate_up: Sequence[Any], down: Any, *others: Any, **options: Any
 ) -> str:
     """The inner width may be split unless a gate lies beside its up."""
-    is_joined = len(gate_up) == 1 and options["activation"] != "relu2"
+    is_joined = references.is_joined(gate_up, options["activation"])
     is_split = not is_joined and all(splits(w)[0] for w in gate_up) and splits(down)[1]
     i = "I" if is_split else "_"
     matrices = f"{signature(gate_up, 'E', i, '_')}, {signature([down], 'E', '_', i)}"
     biases = ", ".join([f"E{i}"] * len(others[1] or [None]))
-    return f"...h, ...k, ...k, {matrices}, E_, {biases}, Eh+ -> ...h"
+    products = ", ...k_, ...k_" if is_joined and options.get("return_products") else ""
+    return f"...h, ...k, ...k, {matrices}, E_, {biases}, Eh+, ...h+ -> ...h{products}"
 
 
 _FUSED_MOE = Op(
@@ -76,6 +77,7 @@ def fused_moe(
     expert_offset: ArrayLike = 0,
     gate_up_bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     down_bias: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
     activation: str = "silu",
     limit: float | None = None,
     quantize_input: bool = False,
@@ -97,6 +99,7 @@ def fused_moe(
         It may be traced.
       gate_up_bias: `[E, 2 * I]`, or a pair.
       down_bias: `[E, H]`. The routing weight multiplies it too.
+      residual: Like `x`. It is added to the sum before that is rounded.
       activation: As for `linear`, as are `limit` and `quantize_input`.
     """
     check = Check("fused_moe")
@@ -113,6 +116,8 @@ def fused_moe(
     check.that(rest == 0, "gate_up", "have an even number of rows", f"shape {shape}")
     second, shape = checked_weight(check, "down", down, dtypes=[x.dtype]), (count, width, inner)
     check.that(shape_of(second) == shape, "down", f"have shape {shape}", shape_of(second))
+    if residual is not None:
+        residual = check.floats("residual", residual, shape=x.shape, dtypes=[x.dtype])
     offset = check.per_row("expert_offset", expert_offset, (), jnp.int32, at_least=0, at_most=2**30)
     return dispatch(
         _FUSED_MOE,
@@ -126,6 +131,7 @@ def fused_moe(
         offset + np.arange(count, dtype=np.int32)[:, None],
         arguments.biases(check, "gate_up_bias", gate_up_bias, first),
         None if down_bias is None else check.floats("down_bias", down_bias, shape=(count, width)),
+        residual,
         **options,
         quantize_input=arguments.quantizes_input(check, quantize_input, [*first, second]),
         implementation=implementation,

@@ -1,0 +1,120 @@
+"""The GEMM's mainloop for FP8 times FP8, which Hopper's tensor cores sum in less than f32.
+
+So each chunk's product is scaled and added outside them, while the other consumer multiplies.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops.gemm.config import STRIP, Config
+from pallas_ops.gemm.epilogue import Fusion
+from pallas_ops.gemm.formats.base import Format
+from pallas_ops.gemm.formats.w8a8 import W8A8
+from pallas_ops.gemm.operands import Operands, Stage
+from pallas_ops.mosaic import sm90, threads
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.registers import Register
+from pallas_ops.runtime import compat, gpu
+
+
+def by_column(operands: Operands) -> list[Array]:
+    """Returns a `[STRIP, height]` sum for each place, as the other mainloops do."""
+
+    def scaled_product(stage: Stage, chunk: int, left: Ref, weight_scales: Register) -> Array:
+        def multiply(product: sm90.Accumulator) -> Array:
+            _start(product, left, [stage.tokens[chunk]])
+            scales = sm90.load_per_column(_token_scales(stage, chunk, slice(operands.height)))
+            scales *= _of_chunk(weight_scales, chunk)
+            return product.read() * scales
+
+        return sm90.with_accumulator((STRIP, operands.height), multiply)
+
+    def multiply(stage: Stage, sums: list[Array]) -> list[Array]:
+        for chunk, lefts in enumerate(zip(*stage.lefts, strict=True)):
+            places = zip(sums, lefts, stage.looked_up, strict=True)
+            sums = [total + scaled_product(stage, chunk, *own) for total, *own in places]
+        operands.pipeline.consumer_release(stage.step)
+        return sums
+
+    zeros = sm90.filled((STRIP, operands.height), 0)
+    return operands.each_stage(multiply, [zeros] * len(operands.places))
+
+
+def can_go_by_token(weight: Format, config: Config, fusion: Fusion) -> bool:
+    """The epilogue reads a bias or a channel's scale only for sums that go by column."""
+    is_plain = isinstance(weight, W8A8) and weight.block is not None and fusion.biases is None
+    return is_plain and config.is_square
+
+
+def by_token(operands: Operands) -> list[Array]:
+    """Returns a `[height, STRIP]` sum for each of two places.
+
+    With the tokens as the left operand, a thread reads two of their scales, and not a quarter.
+    """
+    firsts, [first_place, other] = range(0, operands.height, STRIP), operands.places
+
+    def add(
+        stage: Stage, chunk: int, strips: Sequence[Ref], first: int, sums: list[Array]
+    ) -> list[Array]:
+        def multiply(product: sm90.Accumulator) -> list[Array]:
+            rows = slice(first, first + STRIP)
+            _start(product, stage.tokens[chunk].at[rows], strips)
+            own = plgpu.load(
+                _token_scales(stage, chunk, rows), layout=sm90.PER_ROW, optimized=False
+            )
+            scales = [own * _of_chunk(x, chunk) for x in stage.looked_up]
+            halves = (both := product.read())[:, :STRIP], both[:, STRIP:]
+            return [
+                total + x * sm90.spread(s, x)
+                for total, x, s in zip(sums, halves, scales, strict=True)
+            ]
+
+        return sm90.with_accumulator((STRIP, 2 * STRIP), multiply)
+
+    def multiply(stage: Stage, sums: list[list[Array]]) -> list[list[Array]]:
+        for chunk, strips in enumerate(zip(*stage.lefts, strict=True)):
+            if first_place.matrix == other.matrix:  # One wide `wgmma` reads the tokens only once.
+                strips = (_two_strips(operands, stage, chunk),)
+            sums = [add(stage, chunk, strips, *own) for own in zip(firsts, sums, strict=True)]
+        operands.pipeline.consumer_release(stage.step)
+        return sums
+
+    zeros = [sm90.filled((STRIP, STRIP), 0)] * 2
+    sums = operands.each_stage(multiply, [zeros] * len(firsts))
+    return [jnp.concatenate(parts) for parts in zip(*sums, strict=True)]
+
+
+def _two_strips(operands: Operands, stage: Stage, chunk: int) -> Ref:
+    [views], place = operands.pipeline.smem[1], operands.places[0]
+    depth = views[-1].shape[-1] * STRIP // operands.tiling.tile_k
+    window = pl.ds(place.number * STRIP, 2 * STRIP), pl.ds(chunk * depth, depth)
+    return views[-1].at[operands.pipeline.stage(stage.step), place.slot, *window]
+
+
+def _start(product: sm90.Accumulator, left: Ref, rights: Sequence[Ref]) -> None:
+    """Starts a new accumulator on the products with the transposes of `rights`, side by side."""
+    for i, right in enumerate(rights):
+        columns = slice(i * right.shape[0], (i + 1) * right.shape[0])
+        product.mma(_as_fp8(left), _as_fp8(right).transpose((1, 0)), columns)
+        if i == 0 and not gpu.is_simulated.value:
+            compat.overwrite_accumulator()
+
+
+def _token_scales(stage: Stage, chunk: int, tokens: slice) -> Ref:
+    assert stage.token_scales is not None
+    return stage.token_scales.at[chunk, tokens]
+
+
+def _of_chunk(weight_scales: Register, chunk: int) -> Array:
+    return threads.uniform(threads.shuffle(weight_scales, threads.each(chunk)))
+
+
+def _as_fp8(ref: Ref) -> Array | Ref:
+    """The interpreter has no second name for shared memory, and unpacks the pairs."""
+    if not gpu.is_simulated.value:
+        return ref
+    return lax.bitcast_convert_type(ref[...], jnp.float8_e4m3fn).reshape(ref.shape[0], -1)

@@ -1,0 +1,38 @@
+"""Every format has a GEMM configuration at every size."""
+
+import itertools
+
+import jax
+import pytest
+
+import pallas_ops as po
+from pallas_ops.check.case import BF16
+from pallas_ops.gemm import config
+from pallas_ops.gemm.formats.half import TiledHalf
+from pallas_ops.gemm.weights import format_of
+
+FORMATS = {
+    "bf16": lambda w: w,
+    "int4": po.MarlinWeight.quantize,
+    "int8 in groups of 32": lambda w: po.MarlinWeight.quantize(w, bits=8, group_size=32),
+    "nvfp4": po.quantize_nvfp4,
+    "mxfp4": po.quantize_mxfp4,
+    "fp8": po.FP8Weight.quantize,
+    "w8a8": po.FP8Weight.quantize,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("matrices", [1, 2], ids=["plain", "gated"])
+def test_a_pipeline_of_two_stages_always_fits(name, matrices):
+    def stored(w):
+        weight = FORMATS[name](w)
+        return format_of(weight, name == "w8a8", TiledHalf).of(weight, BF16)
+
+    storage = jax.eval_shape(stored, jax.ShapeDtypeStruct((256, 256), BF16)).storage
+    for m, k, n in itertools.product((1, 9, 32, 33, 128, 129, 700), (128, 7168), (64, 2880, 18432)):
+        problem = config.Problem(m, k, n, *storage, matrices)
+        chosen = config.choose(problem)
+        assert chosen.stages >= min(2, chosen.steps(problem))
+        experts = config.GroupedProblem(8 * m, 8, n, matrices, storage)
+        assert config.choose_grouped(experts).stages >= 2

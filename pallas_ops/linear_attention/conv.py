@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_ops.linear_attention.scheduler import Chunks, Runs
+from pallas_ops.linear_attention.scheduler import Runs, Sequences
 from pallas_ops.mosaic import activations, threads
 from pallas_ops.mosaic.launch import ceil_div, launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
@@ -43,15 +43,13 @@ def causal_conv1d(
 ) -> tuple[Array, Array]:
     """Only a sequence's first chunk reads its state, so that chunk also writes the new one."""
     (channels, taps), rows = weight.shape, x.reshape(-1, x.shape[-1])
-    runs, kept = Runs.of(cu_seqlens, x.shape[-2], state.shape[-3], slots, fresh), taps - 1
-    counts = jnp.maximum(ceil_div(runs.length, _CHUNK), 1)
-    chunks = Chunks.of(counts, _CHUNK, len(rows) // _CHUNK + len(counts))
-    vector = math.gcd(channels, _CHANNELS)
+    sequences = Sequences.of(cu_seqlens, x.shape[-2], state.shape[-3], slots, fresh)
+    vector, kept = math.gcd(channels, _CHANNELS), taps - 1
     across = pl.cdiv(channels, THREADS * vector)
 
     def kernel(block: Array, inputs: Any, y: Ref, state: Ref) -> None:
-        (x, weight, bias, runs, chunks), (number, part) = inputs, split_index(block, across)
-        run, first = Runs.read(runs, chunks.run[number]), chunks.position[number]
+        (x, weight, bias, sequences), (number, part) = inputs, split_index(block, across)
+        run, first = _chunk(sequences, number)
         own = (part * THREADS + thread_index()) * vector
         exists, channel = own < channels, jnp.minimum(own, channels - vector)
         slot, count = jnp.maximum(run.slot, 0), jnp.clip(run.length - first, 0, _CHUNK)
@@ -105,12 +103,23 @@ def causal_conv1d(
     y, pools = launch_in_place(
         "causal_conv1d",
         kernel,
-        blocks=len(chunks.run) * across,
-        inputs=(rows, weight.ravel(), bias, runs.as_table(), chunks),
+        blocks=(sequences.runs + (len(rows) - 1) // _CHUNK) * across,
+        inputs=(rows, weight.ravel(), bias, sequences),
         updated=(lax.empty(rows.shape, x.dtype), state.reshape(-1, channels * kept)),
         by_thread=True,
     )
     return y.reshape(x.shape), pools.reshape(state.shape)
+
+
+def _chunk(sequences: Sequences, number: Array) -> tuple[Runs, Array]:
+    """Returns a chunk's run, and its first token's position there, which may be past the end.
+
+    Each run's first chunk comes first. Of the others, at most one starts in any `_CHUNK` rows.
+    """
+    row, is_first = (number - sequences.runs + 1) * _CHUNK, number < sequences.runs
+    run = sequences.read(lax.cond(is_first, lambda: number, lambda: sequences.index_at(row)))
+    later = jnp.where(row > run.start, ceil_div(row - run.start, _CHUNK) * _CHUNK, run.length)
+    return run, jnp.where(is_first, 0, later)
 
 
 def _where(condition: Array, chosen: _Token, otherwise: _Token) -> _Token:

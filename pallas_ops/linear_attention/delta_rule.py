@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, lax
 
 from pallas_ops.linear_attention import chunked, recurrent
-from pallas_ops.linear_attention.scheduler import Runs
+from pallas_ops.linear_attention.scheduler import Sequences
 from pallas_ops.linear_attention.tokens import Tokens
 from pallas_ops.mosaic.cores import Cores
 from pallas_ops.mosaic.sm90 import refuses_f32
@@ -37,12 +37,13 @@ def gated_delta_rule(
 ) -> tuple[Array, Array]:
     """A call with few tokens for each sequence, such as a decoding step, takes one launch."""
     tokens, count = Tokens.of(q, k, v, g, beta), q.shape[-3]
-    runs = Runs.of(cu_seqlens, count, state.shape[-4], slots, fresh)
+    sequences = Sequences.of(cu_seqlens, count, state.shape[-4], slots, fresh)
     pools = state.reshape(-1, *state.shape[-3:])
     results: Sequence[Array] = lax.empty(tokens.v.shape, v.dtype), pools
-    if count > _SHORT * (cu_seqlens.shape[-1] - 1):
-        is_long = (runs.slot >= 0) & (runs.length > _SHORT)
-        results = chunked.update(Cores(has_wgmma), tokens, runs.only(is_long), results)
-        runs = runs.only(~is_long)
-    out, pools = recurrent.update(tokens, runs, results)
+    has_long = count > _SHORT * (cu_seqlens.shape[-1] - 1)
+    if has_long:
+        runs = sequences.listed()
+        long_runs = runs.only(runs.is_longer(_SHORT))
+        results = chunked.update(Cores(has_wgmma), tokens, long_runs, results)
+    out, pools = recurrent.update(tokens, sequences, _SHORT if has_long else count, results)
     return out.reshape(v.shape), pools.reshape(state.shape)

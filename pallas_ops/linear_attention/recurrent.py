@@ -1,56 +1,63 @@
 """The delta rule token by token, in f32. It also gives padding rows their zeros.
 
-A warp keeps 16 columns of one head's state in its registers, so no warp waits for another. Lane
-`4g + q` has the `g`th eighth of the rows, and the `q`th four of the columns.
+A block keeps some columns of one head's state in its registers. Eight lanes lie across 128 bytes of
+a row, and the other lanes and warps share out the rows. A token needs one sum over all of those.
 """
 
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.linear_attention.scheduler import Runs
+from pallas_ops.linear_attention.scheduler import Sequences
 from pallas_ops.linear_attention.tokens import Tokens
-from pallas_ops.mosaic import sm80, threads
+from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.launch import launch_in_place, split_index
 from pallas_ops.mosaic.refs import Ref
-from pallas_ops.mosaic.registers import Register
-from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.mosaic.registers import THREADS, Register, thread_index
+from pallas_ops.mosaic.threads import LANES, WARPS
 
-_RUN = 4
+_RUN, _ACROSS = 4, 8
+_WIDTH = _RUN * _ACROSS
+_SUMS = 2 * _RUN + 4  # Two for each column and three more, in whole vectors.
 
 type _State = list[list[Register]]
 
 
-def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Array]:
-    """Writes the runs' rows of the output, and their states."""
-    heads, parts, height = tokens.heads, tokens.value_dim // ATOM, tokens.dim // 8
-    blocks = len(runs.start) * heads * parts
+def update(
+    tokens: Tokens, sequences: Sequences, longest: int, results: Sequence[Array]
+) -> Sequence[Array]:
+    """Writes the output and the states of the runs with up to `longest` tokens, and all padding."""
+    heads, parts = tokens.heads, tokens.value_dim // _WIDTH
+    height = tokens.dim * _ACROSS // THREADS
 
-    def kernel(block: Array, inputs: Any, out: Ref, pools: Ref) -> None:
-        (tokens, runs), (index, part) = inputs, split_index(block, parts)
-        (number, head), (eighth, quarter) = split_index(index, heads), sm80.lane_coordinates()
-        run, top = Runs.read(runs, number), eighth * height
-        column = part * ATOM + 16 * threads.warp_index() + _RUN * quarter
-        in_token = head * tokens.value_dim + column
+    def kernel(block: Array, inputs: Any, out: Ref, pools: Ref, scratch: Ref) -> None:
+        (tokens, sequences), (index, part) = inputs, split_index(block, parts)
+        number, head = split_index(index, heads)
+        down, across = split_index(thread_index(), _ACROSS)
+        run, top, column = sequences.read(number), down * height, part * _WIDTH + across * _RUN
+        run, in_token = run.only(~run.is_longer(longest)), head * tokens.value_dim + column
 
         def store(position: Array, values: Sequence[Register]) -> None:
-            threads.write_run(out, [run.start + position, in_token], values, eighth == 0)
+            threads.write_run(out, [run.start + position, in_token], values, top == 0)
 
         def step(position: Array, state: _State) -> _State:
             row, first = run.start + position, tokens.key_column(head) + top
             q, k = (threads.read_run(x, [row, first], height) for x in (tokens.q, tokens.k))
-            q_scale, k_scale = tokens.scales(_dot(q, q), _dot(k, k))
+            values = threads.read_run(tokens.v, [row, in_token], _RUN)
             g, beta = (threads.read(x, [row, head]) for x in (tokens.g, tokens.beta))
-            decay, updated = jnp.exp(g), []
-            for own, value in zip(
-                state, threads.read_run(tokens.v, [row, in_token], _RUN), strict=True
-            ):
-                delta = beta * (value - decay * k_scale * _dot(k, own)) * k_scale
+            pairs = [(q, q), (k, k), (q, k), *((x, own) for own in state for x in (q, k))]
+            qq, kk, qk, *products = _over_all_rows(pairs, scratch.at[position & 1])
+            (q_scale, k_scale), decay, updated, y = tokens.scales(qq, kk), jnp.exp(g), [], []
+            for own, value, (by_q, by_k) in zip(state, values, batched(products, 2), strict=True):
+                delta = beta * (value - decay * k_scale * by_k) * k_scale
                 updated.append([decay * x + key * delta for x, key in zip(own, k, strict=True)])
-            store(position, [q_scale * _dot(q, own) for own in updated])
+                y.append(q_scale * (decay * by_q + qk * delta))
+            store(position, y)
             return updated
 
         @pl.when(run.writes_state)
@@ -73,16 +80,20 @@ def update(tokens: Tokens, runs: Runs, results: Sequence[Array]) -> Sequence[Arr
     return launch_in_place(
         "delta_rule_recurrent",
         kernel,
-        blocks=blocks,
-        inputs=(tokens, runs.as_table()),
+        blocks=sequences.runs * heads * parts,
+        inputs=(tokens, sequences),
         updated=results,
+        shared=[plgpu.SMEM((2, WARPS, _ACROSS, _SUMS), jnp.float32)],
         by_thread=True,
     )
 
 
-def _dot(a: Sequence[Register], b: Sequence[Register]) -> Register:
-    """Sums products over all the rows of a state, which eight lanes share."""
-    total = threads.total(map(jnp.multiply, a, b))
-    for distance in 4, 8, 16:
-        total += threads.shuffle(total, threads.lane_index() ^ distance)
-    return total
+def _over_all_rows(pairs: Sequence[tuple[Any, Any]], scratch: Ref) -> list[Register]:
+    """Returns each pair's dot product. Tokens take two scratches in turn, to spare a barrier."""
+    own = (threads.total(map(jnp.multiply, *pair)) for pair in pairs)
+    sums = [threads.across_lanes(jnp.add, x, _ACROSS, LANES) for x in own]
+    lane, spare = threads.lane_index(), [threads.each(0.0)] * (_SUMS - len(sums))
+    threads.write_run(scratch, [threads.warp_index(), lane, 0], sums + spare, lane < _ACROSS)
+    threads.synchronize()
+    parts = (threads.read_run(scratch, [i, lane & _ACROSS - 1, 0], _SUMS) for i in range(WARPS))
+    return list(map(threads.total, zip(*parts, strict=True)))[: len(sums)]

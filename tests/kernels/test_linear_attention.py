@@ -8,6 +8,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, Case
+from pallas_ops.linear_attention import scheduler
 from pallas_ops.linear_attention.cases import convolved, recurring
 from tests.support import assert_agree, assert_same_bits, relative_error
 
@@ -33,6 +34,16 @@ def in_a_dirty_pool(op, arguments, *by_token):
 
 def test_a_convolution_in_a_dirty_pool(kernel):
     inputs = in_a_dirty_pool(po.causal_conv1d, convolved(99, 24, sequences=8), "x")
+    got, want = both(po.causal_conv1d, inputs, kernel)
+    assert_agree(got[0], want[0])
+    assert_same_bits(got[1], want[1])
+
+
+def test_more_offsets_than_a_warp_reads_at_once(kernel, monkeypatch):
+    """Some fall, and two sequences have chunks after their first."""
+    monkeypatch.setattr(scheduler, "_AT_ONCE", 32)
+    inputs = Case(po.causal_conv1d, "", lambda _: convolved(300, 8, sequences=40)).draw(1)
+    inputs["cu_seqlens"] = np.r_[3, 128, np.zeros(33, int), 130, 129, 140, 290, 290, 295]
     got, want = both(po.causal_conv1d, inputs, kernel)
     assert_agree(got[0], want[0])
     assert_same_bits(got[1], want[1])

@@ -118,11 +118,14 @@ __device__ inline int first_token_of(int rank) {
 }
 
 // Calls `visit(first)` for each of this warp's segments, with the thread's first token in it.
+// A pass that goes backwards starts on what the last left in L2.
 template <class Visit>
-__device__ void for_own_segments(int size, Visit visit) {
-  const int end = segments_in(size) * kSegment, stride = team::warps() * kSegment;
+__device__ void for_own_segments(int size, Visit visit, bool is_backwards = false) {
+  const unsigned end = segments_in(size) * kSegment, stride = team::warps() * kSegment;
+  unsigned first = first_token_of(team::rank());
+  if (is_backwards && first < end) first += (end - 1 - first) / stride * stride;
 #pragma unroll 1
-  for (int first = first_token_of(team::rank()); first < end; first += stride) visit(first);
+  for (; first < end; first += is_backwards ? -stride : stride) visit(static_cast<int>(first));
 }
 
 // The largest team of at most `most` blocks in which most warps have a segment.

@@ -16,8 +16,7 @@ struct Range {
   __device__ bool contains(T x) const { return (x >= low) & (x <= high); }
 };
 
-// Masses by bin, one bin to a thread. A block tallies its own, and adds them to the leader's for
-// all to read.
+// Masses by bin, one bin to a thread. A block tallies its own, and adds them to the leader's.
 class Histogram {
  public:
   static constexpr int kBits = 8;
@@ -25,8 +24,7 @@ class Histogram {
 
   // It can be used after the next `team::sync`.
   __device__ Histogram() {
-    bins().low[threadIdx.x] = bins().high[threadIdx.x] = 0;
-    for (auto& merged : bins().merged) merged[threadIdx.x] = 0;
+    bins().merged[threadIdx.x] = bins().low[threadIdx.x] = bins().high[threadIdx.x] = 0;
   }
 
   // Shared memory adds 64 bits only by compare-and-swap, so this carries by hand.
@@ -43,32 +41,32 @@ class Histogram {
     for (int i = 0; i < kCount; ++i) atomicAdd(&bins().high[bin[i]], high[i]);
   }
 
-  // The team's mass in this thread's bin. The histogram is then empty.
-  __device__ Mass collect() {
+  // Gives the leader the team's mass in this thread's bin. The histogram is then empty.
+  __device__ Mass collect(team::Mailbox& mailbox) const {
     const int bin = threadIdx.x;
-    Mass& merged = team::in_block(team::kLeader, bins().merged[round_][bin]);
     __syncthreads();
-    if (const Mass own = Mass{bins().high[bin]} << 32 | bins().low[bin]) atomicAdd(&merged, own);
+    Mass mass = Mass{bins().high[bin]} << 32 | bins().low[bin];
     bins().low[bin] = bins().high[bin] = 0;
-    team::sync();
-    // Of three buffers, one is being read, one may be added to already, and one is free to clear.
-    bins().merged[(round_ + 2) % 3][bin] = 0;
-    round_ = (round_ + 1) % 3;
-    return merged;
+    if (team::rank() != team::kLeader) {
+      mailbox.add(team::kLeader, bins().merged[bin], mass);
+      return 0;
+    }
+    mailbox.receive((team::size() - 1) * kThreads * sizeof(Mass));
+    mass += bins().merged[bin];
+    bins().merged[bin] = 0;
+    return mass;
   }
 
  private:
   struct Bins {
     uint32_t low[kThreads], high[kThreads];
-    Mass merged[3][kThreads];
+    Mass merged[kThreads];
   };
 
   __device__ static Bins& bins() {
     __shared__ Bins shared;
     return shared;
   }
-
-  int round_ = 0;
 };
 
 // A ring of a thread's latest values that were in range. While it holds all of them, no pass has
@@ -120,24 +118,27 @@ struct Pass {
   }
 
   template <class T>
-  __device__ void tally(const Row<T>& row, float own_max, Recent& recent) const {
+  __device__ void tally(const Row<T>& row, float own_max, Recent& recent, bool is_backwards) const {
     if (recent.is_whole()) return tally(recent, 0);
     const Range<float> values = order.values_around(keys);
     recent.count = 0;
     if (own_max < values.low) return;
-    for_own_segments(row.size, [&](int first) {
-      const Values<kPerLane> x = row.template load<kPerLane>(first);
+    for_own_segments(
+        row.size,
+        [&](int first) {
+          const Values<kPerLane> x = row.template load<kPerLane>(first);
 #pragma unroll
-      for (int part = 0; part < kPerLane; part += Recent::kCapacity) {
-        const int start = recent.count;
+          for (int part = 0; part < kPerLane; part += Recent::kCapacity) {
+            const int start = recent.count;
 #pragma unroll
-        for (int i = part; i < part + Recent::kCapacity; ++i) {
-          recent[recent.count] = x.at[i];
-          recent.count += values.contains(x.at[i]);
-        }
-        tally(recent, start);
-      }
-    });
+            for (int i = part; i < part + Recent::kCapacity; ++i) {
+              recent[recent.count] = x.at[i];
+              recent.count += values.contains(x.at[i]);
+            }
+            tally(recent, start);
+          }
+        },
+        is_backwards);
   }
 };
 
@@ -148,34 +149,42 @@ struct Pass {
 //   values_around(keys)  a range that holds at least the values with those keys;
 //   mass(key)            never smaller for a larger key;
 //   goal(total)          from 1 to the total mass in `keys`, which must not be 0.
+//
+// It leaves `recent` as its first pass did, for a later search among the same values.
 template <class T, class Order>
 __device__ uint32_t select(const Row<T>& row, float own_max, const Order& order,
-                           Range<uint32_t> keys, Histogram& histogram) {
+                           Range<uint32_t> keys, const Histogram& histogram, Recent& recent,
+                           team::Mailbox& mailbox) {
   struct Boundary {
     Range<uint32_t> keys;
-    Mass goal;
-    bool is_found;
+    int is_found;
   };
   __shared__ Boundary boundary;
+  __shared__ Mass rest;  // Of the goal. Only the leader knows it.
 
-  Recent recent;
-  Mass goal = 0;
+  Recent narrowed = recent;
 #pragma unroll 1
-  for (int bits = 0; bits < 32; bits += Histogram::kBits) {
+  for (int round = 0; round < 32 / Histogram::kBits; ++round) {
     const Pass<Order> pass = {order, histogram, keys};
-    pass.tally(row, own_max, recent);
-    const Mass mass = histogram.collect();
-    const Scan<Mass> higher = block_scan(mass);
-    if (bits == 0) goal = order.goal(higher.total);
-    if (higher.before < goal && goal <= higher.before + mass) {
-      const Range<uint32_t> bin = pass.keys_of_bin(threadIdx.x);
-      const Mass rest = goal - higher.before;
-      const bool needs_whole_bin = mass < rest + order.mass(bin.low);
-      boundary = {bin, rest, needs_whole_bin || bin.low == bin.high};
+    pass.tally(row, own_max, narrowed, round % 2 == 0);
+    if (round == 0) recent = narrowed;
+    const Mass mass = histogram.collect(mailbox);
+    if (team::rank() == team::kLeader) {
+      Mass goal = rest;
+      const Scan<Mass> higher = block_scan(mass);
+      if (round == 0) goal = order.goal(higher.total);
+      if (higher.before < goal && goal <= higher.before + mass) {
+        const Range<uint32_t> bin = pass.keys_of_bin(threadIdx.x);
+        rest = goal - higher.before;
+        boundary = {bin, mass < rest + order.mass(bin.low) || bin.low == bin.high};
+      }
+      __syncthreads();
+      if (threadIdx.x > 0 && threadIdx.x < team::size())
+        mailbox.send(threadIdx.x, boundary, boundary);
+    } else {
+      mailbox.receive(sizeof(Boundary));
     }
-    __syncthreads();
     keys = boundary.keys;
-    goal = boundary.goal;
     if (boundary.is_found) break;
   }
   return keys.low;

@@ -29,11 +29,6 @@ __device__ inline void sync() {
   __cluster_barrier_wait();
 }
 
-template <class T>
-__device__ T& in_block(int rank, T& shared) {
-  return *static_cast<T*>(__cluster_map_shared_rank(&shared, rank));
-}
-
 // Stores to other blocks, for which the receiver waits by counting bytes. That spares the fence in
 // `sync`, which takes half a microsecond. A block must have received one round of stores before
 // any of the next is sent to it.
@@ -63,6 +58,17 @@ class Mailbox {
                    : "memory");
       to += 4;
     }
+  }
+
+  // Adds atomically, and counts as sending 8 bytes.
+  __device__ void add(int rank, unsigned long long& shared, unsigned long long value) const {
+    asm volatile(
+        "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u64"
+        " [%0], %1, [%2];"
+        :
+        : "r"(remote(rank, __cvta_generic_to_shared(&shared))), "l"(value),
+          "r"(remote(rank, barrier()))
+        : "memory");
   }
 
   __device__ void receive(int bytes) {
@@ -105,14 +111,10 @@ constexpr int kPortableSize = 1;
 
 __device__ inline void sync() { __syncthreads(); }
 
-template <class T>
-__device__ T& in_block(int, T& shared) {
-  return shared;
-}
-
 struct Mailbox {
   __device__ void await_team() const {}
   __device__ void receive(int) const { __syncthreads(); }
+  __device__ void add(int, unsigned long long& sum, unsigned long long x) const { sum += x; }
 
   template <class T>
   __device__ void send(int, T& shared, T value) const {

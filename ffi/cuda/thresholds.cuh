@@ -59,14 +59,16 @@ struct ByWeight {
 template <class T>
 __device__ Outcome draw_together(const Row<const T>& row, const Settings& settings, float2 uniform,
                                  float own_max, const Outcome& undecided, team::Mailbox& mailbox) {
-  Histogram histogram;
+  const Histogram histogram;
+  Recent recent;
   team::sync();
 
   Weigh weigh = undecided.weigh;
   if (settings.top_k > 0) {
     const ByCount<T> order = {settings.top_k};
     const Range<uint32_t> keys = {order.key(weigh.min_logit), order.key(weigh.best)};
-    weigh.min_logit = order.lowest_with(select(row, own_max, order, keys, histogram));
+    weigh.min_logit =
+        order.lowest_with(select(row, own_max, order, keys, histogram, recent, mailbox));
   }
   if (settings.top_p < 1) {
     const ByWeight order = {weigh, settings.top_p, undecided.total};
@@ -74,10 +76,11 @@ __device__ Outcome draw_together(const Row<const T>& row, const Settings& settin
     const float negligible = (1 - settings.top_p) * undecided.total / (2 * row.size);
     const float lightest = fmaxf(fmaxf(negligible, weigh(weigh.min_logit)), 1 / order.units);
     const Range<uint32_t> keys = {__float_as_uint(lightest), __float_as_uint(1)};
-    weigh.min_weight = __uint_as_float(select(row, own_max, order, keys, histogram));
+    weigh.min_weight =
+        __uint_as_float(select(row, own_max, order, keys, histogram, recent, mailbox));
   }
   weigh.min_weight = fmaxf(weigh.min_weight, settings.min_p);
-  team::sync();  // The leader must outlast the others' reads of its histogram.
+  team::sync();  // Every block has its last boundary before any sums are sent to it.
 
   const WeighedRow<T> weights = {row, weigh};
   const Pick segment = sum_and_pick_segment(weights, weigh(own_max) > 0, uniform.x, mailbox);

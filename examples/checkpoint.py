@@ -1,5 +1,6 @@
 """Reading a Hugging Face checkpoint of any family that the decoder runs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,15 @@ import jax
 from jax.sharding import Mesh, make_single_device_sharding
 from jax.typing import DTypeLike
 
+import pallas_ops as po
 from examples import hub, parallel
 from examples.chat import as_chat
 from examples.decoder import Model
 from examples.families import deepseek, gemma, gpt_oss, llama, qwen, qwen_next
 from examples.families.reader import Reader
-from pallas_ops.quant.checkpoint.settings import read_settings
+from examples.hub import CheckpointError
 
-__all__ = ["FAMILIES", "as_chat", "load_model", "locate"]
+__all__ = ["FAMILIES", "CheckpointError", "as_chat", "in_w8a8", "load_model", "locate"]
 
 FAMILIES = {
     name: family
@@ -34,11 +36,9 @@ def locate(name: str, quantize: str | None = None) -> Path:
 
     def check(folder: Path) -> None:
         if _read_config(folder).get("quantization_config") and quantize:
-            raise hub.CheckpointError(f"cannot quantise to {quantize}: {name} is quantised already")
-        try:
-            read_settings(folder)
-        except ValueError as error:
-            raise hub.CheckpointError(str(error)) from error
+            raise CheckpointError(f"cannot quantise to {quantize}: {name} is quantised already")
+        with hub.refusals():
+            po.check_quantization(folder)
 
     return hub.locate(name, check)
 
@@ -50,19 +50,27 @@ def load_model(
 
     Args:
       quantize: One of `matrices.FORMATS`. It rounds the layers, but not the embeddings.
-      mesh: The devices to split the model over. It is then put together on the host.
+      mesh: The devices to split the model over. Each layer is first put together on the host.
     """
     settings = _read_config(folder)
     host = mesh and make_single_device_sharding(jax.local_devices(backend="cpu")[0])
-    stored = hub.read_weights(folder, dtype, host)
-    tensors = {_as_text_model(name): stored.pop(name) for name in list(stored)}
+    tensors = hub.Tensors(folder, dtype, _as_text_model, host)
     try:
-        reader = Reader(settings, tensors, dtype, quantize, joins=mesh is None)
+        reader = Reader(settings, tensors, dtype, quantize, mesh)
         model = FAMILIES[settings["model_type"]].read(reader)
     except KeyError as missing:
-        raise hub.CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
-    hub.refuse_unread(tensors, *_NO_PART_IN_THE_LOGITS)
+        raise CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
+    tensors.discard(*_NO_PART_IN_THE_LOGITS)
+    tensors.refuse_unread()
     return model if mesh is None else parallel.shard(model, mesh)
+
+
+def in_w8a8(model: Model) -> Model:
+    """The model with its tokens rounded to FP8 for each of its layers' FP8 matrices."""
+    parts = jax.tree.leaves(model.layers, is_leaf=lambda x: isinstance(x, po.FP8Weight))
+    if not any(isinstance(x, po.FP8Weight) for x in parts):
+        raise CheckpointError("--quantize-input needs a checkpoint in FP8, or --quantize fp8")
+    return replace(model, config=replace(model.config, quantizes_input=True))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ def parser_for(description: str | None, default: str = SMALL) -> argparse.Argume
     add("--model", help=f"Hugging Face name, or folder (default: {default})")
     add("--dtype", choices=hub.DTYPES, help="default: bf16 for kernels, else f32")
     add("--quantize", choices=matrices.FORMATS, help="round the layers' weights while loading")
+    add("--quantize-input", action="store_true", help="round tokens to FP8 too, for FP8 layers")
     add("--adapter", type=Path, metavar="FOLDER", help="a LoRA adapter from finetune.py")
     add(
         "--implementation",
@@ -50,6 +51,7 @@ def load(options: argparse.Namespace) -> tuple[Path, Model]:
     adapter = options.adapter and lora.load(options.adapter)
     folder = checkpoint.locate(options.model or SMALL, options.quantize)
     model = checkpoint.load_model(folder, hub.DTYPES[options.dtype], options.quantize, options.mesh)
+    model = checkpoint.in_w8a8(model) if options.quantize_input else model
     return folder, lora.apply(model, adapter) if adapter else model
 
 

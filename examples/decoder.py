@@ -81,13 +81,11 @@ def _project(
     config: Config, x: Array, weight: Any, bias: Any, norm: Any = None, residual: Any = None
 ) -> Array:
     if not isinstance(weight, Adapted):
-        options = {} if norm is None else config.before_linear(norm)
-        return po.linear(x, weight, bias, residual=residual, **options)
+        return config.linear(x, weight, norm, bias=bias, residual=residual)
     x = x if norm is None else config.norm(x, norm)
     change = x @ weight.down.T.astype(x.dtype) @ weight.up.T.astype(x.dtype)
-    return po.linear(
-        x, weight.frozen, bias, residual=change if residual is None else residual + change
-    )
+    residual = change if residual is None else residual + change
+    return config.linear(x, weight.frozen, bias=bias, residual=residual)
 
 
 @jax.tree_util.register_dataclass

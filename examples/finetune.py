@@ -101,6 +101,7 @@ def train(options: argparse.Namespace) -> None:
             progress.set_postfix(loss=f"{value:.3f}")
     lora.save(options.out, adapter)
     flags = f" --quantize {options.quantize}" * bool(options.quantize)
+    flags += " --quantize-input" * options.quantize_input
     print(f"Loss {losses[0]:.3f} at the first step, and {losses[-1]:.3f} at the last.")
     print(f"Give generate.py the same --model, and --adapter {options.out}{flags}")
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,46 @@ class CheckpointError(ValueError):
     """A checkpoint that cannot be found, read or run."""
 
 
+@contextmanager
+def refusals() -> Iterator[None]:
+    """Raises the library's errors about a checkpoint as `CheckpointError`."""
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(str(error)) from error
+
+
+class Tensors:
+    """A checkpoint's weights that are yet to be taken. Each is read from its file only then."""
+
+    def __init__(
+        self, folder: Path, dtype: DTypeLike, rename: Callable[[str], str], sharding: Any = None
+    ) -> None:
+        with refusals():
+            stored = po.open_weights(folder, dtype=dtype, shardings=sharding)
+        self._left = {rename(name): read for name, read in stored.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def take(self, name: str) -> Any:
+        with refusals():
+            return self._left.pop(name)()
+
+    def discard(self, *patterns: str) -> None:
+        for name in [x for x in self._left if any(re.search(own, x) for own in patterns)]:
+            del self._left[name]
+
+    def refuse_unread(self) -> None:
+        """AutoGPTQ writes a bias of zeros where the model has none, so those are let pass."""
+        unread = [x for x in list(self._left) if not x.endswith(".bias") or self.take(x).any()]
+        if unread:
+            more = f" and {len(unread) - 4} more" * (len(unread) > 4)
+            raise CheckpointError(
+                f"unsupported tensors, which nothing reads: {', '.join(unread[:4])}{more}"
+            )
+
+
 def locate(name: str, check_config: Callable[[Path], object]) -> Path:
     """The folder `name`, or a download of the model of that name if its config passes."""
     if Path(name).is_dir():
@@ -36,6 +77,14 @@ def locate(name: str, check_config: Callable[[Path], object]) -> Path:
         raise CheckpointError(
             f"{name!r} is not a folder, and downloading it failed: {error}"
         ) from error
+
+
+def read_config(folder: Path, model_types: list[str], supported: dict[str, Any]) -> dict[str, Any]:
+    """`supported` has the only value of each setting that the model implements."""
+    settings = read_json(folder / "config.json")
+    check_architecture(settings, model_types)
+    check_fixed(settings, supported)
+    return settings
 
 
 def check_architecture(settings: dict[str, Any], model_types: Collection[str]) -> None:
@@ -81,23 +130,6 @@ def rope_table(settings: dict[str, Any], head_dim: int, kind: str | None = None)
     return po.rope_cache(settings["max_position_embeddings"], head_dim, scaling=scaling)
 
 
-def discard(tensors: dict[str, Any], pattern: str) -> None:
-    for name in [name for name in tensors if re.search(pattern, name)]:
-        del tensors[name]
-
-
-def refuse_unread(tensors: dict[str, Any], *harmless: str) -> None:
-    """Refuses the tensors that are left, but for those that match a pattern or are zero biases."""
-    for pattern in harmless:
-        discard(tensors, pattern)
-    # AutoGPTQ writes a bias of zeros where the model has none.
-    if unread := [name for name, x in tensors.items() if not name.endswith(".bias") or x.any()]:
-        more = f" and {len(unread) - 4} more" * (len(unread) > 4)
-        raise CheckpointError(
-            f"unsupported tensors, which nothing reads: {', '.join(unread[:4])}{more}"
-        )
-
-
 def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
     tokenizer.no_truncation()  # Both are often left set from training.
@@ -105,11 +137,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def read_weights(folder: Path, dtype: DTypeLike, sharding: Any = None) -> dict[str, Any]:
-    try:
-        return po.load_weights(folder, dtype=dtype, shardings=sharding)
-    except ValueError as error:
-        raise CheckpointError(str(error)) from error
+def read_weights(folder: Path, dtype: DTypeLike) -> dict[str, Any]:
+    with refusals():
+        return po.load_weights(folder, dtype=dtype)
 
 
 def read_text(file: Path) -> str:

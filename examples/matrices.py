@@ -11,4 +11,6 @@ FORMATS: dict[str, Callable[[Array], Matrix]] = {
     "int4": lambda w: po.MarlinWeight.quantize(w.T, bits=4, group_size=32),
     "int8": lambda w: po.MarlinWeight.quantize(w.T, bits=8, group_size=128),
     "nvfp4": po.quantize_nvfp4,
+    "mxfp4": po.quantize_mxfp4,
+    "fp8": po.FP8Weight.quantize,
 }

@@ -112,28 +112,25 @@ def locate(name: str) -> Path:
 
 def load(folder: Path, dtype: DTypeLike) -> Model:
     settings = _read_config(folder)
-    weights = {k.removeprefix("model."): w for k, w in hub.read_weights(folder, dtype).items()}
+    weights = hub.Tensors(folder, dtype, lambda name: name.removeprefix("model."))
     try:
         model = _assemble(settings, weights)
     except KeyError as missing:
         raise hub.CheckpointError(f"the config or the weights in {folder} lack {missing}") from None
     # The first layer has no such norm, and a classifier's head has no part in the hidden states.
-    unused = r"^layers\.0\.attn_norm\.", r"^classifier\.", r"^head\."
-    hub.refuse_unread(weights, *unused)
+    weights.discard(r"^layers\.0\.attn_norm\.", r"^classifier\.", r"^head\.")
+    weights.refuse_unread()
     return model
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    settings = hub.read_json(folder / "config.json")
-    hub.check_architecture(settings, ["modernbert"])
-    hub.check_fixed(settings, _SUPPORTED)
-    return settings
+    return hub.read_config(folder, ["modernbert"], _SUPPORTED)
 
 
-def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
+def _assemble(settings: dict[str, Any], weights: hub.Tensors) -> Model:
     def layer(index: int) -> Layer:
         def take(name: str) -> Array:
-            return weights.pop(f"layers.{index}.{name}.weight")
+            return weights.take(f"layers.{index}.{name}.weight")
 
         return Layer(
             attention_norm=take("attn_norm") if index else None,
@@ -161,15 +158,16 @@ def _assemble(settings: dict[str, Any], weights: dict[str, Array]) -> Model:
         windows=tuple(None if kind == "full_attention" else window for kind in kinds),
         max_positions=settings["max_position_embeddings"],
     )
-    embedding, head = weights.pop("embeddings.tok_embeddings.weight"), None
+    embedding, head = weights.take("embeddings.tok_embeddings.weight"), None
     if "decoder.bias" in weights:
-        decoder = weights.pop("decoder.weight", embedding), weights.pop("decoder.bias")
-        head = Head(weights.pop("head.dense.weight"), weights.pop("head.norm.weight"), *decoder)
+        matrix = weights.take("decoder.weight") if "decoder.weight" in weights else embedding
+        decoder = matrix, weights.take("decoder.bias")
+        head = Head(weights.take("head.dense.weight"), weights.take("head.norm.weight"), *decoder)
     return Model(
         embedding=embedding,
-        embedding_norm=weights.pop("embeddings.norm.weight"),
+        embedding_norm=weights.take("embeddings.norm.weight"),
         layers=[layer(index) for index in range(len(kinds))],
-        final_norm=weights.pop("final_norm.weight"),
+        final_norm=weights.take("final_norm.weight"),
         head=head,
         global_rope=rope("full_attention", "global_rope_theta"),
         local_rope=rope("sliding_attention", "local_rope_theta"),

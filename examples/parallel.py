@@ -59,20 +59,27 @@ def mesh_of(options: argparse.Namespace) -> Mesh | None:
 
 
 def shard(model: Model, mesh: Mesh) -> Model:
-    """Moves a model whose matrices are not joined from the host to the devices."""
-
-    def place(x: Array, sharding: NamedSharding) -> Array:
-        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
-
+    """Splits a model whose matrices are not joined. Its layers may be on the mesh already."""
     if model.has(Attention) and model.config.kv_heads % mesh.size:
         message = f"{model.config.kv_heads} key heads do not split in {mesh.size}"
         warnings.warn(f"{message}, so each device keeps the whole cache", stacklevel=2)
     model = dataclasses.replace(model, config=dataclasses.replace(model.config, mesh=mesh))
-    return jax.tree.map(place, model, shardings(model, mesh))
+    return placed(model, mesh)
 
 
-def shardings(model: Model, mesh: Mesh) -> Any:
-    """A sharding for each array of the model."""
+def placed[T: (Model, Layer)](part: T, mesh: Mesh) -> T:
+    """Moves arrays from the host to the mesh. Each process fills its own devices."""
+
+    def place(x: Array, sharding: NamedSharding) -> Array:
+        if x.sharding == sharding:
+            return x
+        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+
+    return jax.tree.map(place, part, shardings(part, mesh))
+
+
+def shardings(part: Model | Layer, mesh: Mesh) -> Any:
+    """A sharding for each array of a model or a layer."""
 
     def specs(node: Any, name: str, axis: int | None) -> Any:
         if isinstance(node, list):
@@ -87,7 +94,7 @@ def shardings(model: Model, mesh: Mesh) -> Any:
             node, **{x: specs(getattr(node, x), x, axes.get(x)) for x in names}
         )
 
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(model, "model", None))
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(part, "model", None))
 
 
 def _split(weight: Any, name: str, axis: int | None, count: int) -> Any:

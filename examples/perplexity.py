@@ -39,7 +39,16 @@ def perplexity(
 
 def compare_formats(load: Callable[..., decoder.Model], windows: np.ndarray) -> None:
     for name in (None, *matrices.FORMATS):
-        print(f"{name or 'as stored':10} {perplexity(load(name), windows):.2f}", flush=True)
+        try:
+            model = load(name)
+        except ValueError as error:
+            if name is None:
+                raise
+            print(f"{name:10} does not fit this model: {error}")
+            continue
+        print(f"{name or 'as stored':10} {perplexity(model, windows):.2f}", flush=True)
+        if name == "fp8":
+            print(f"{'W8A8':10} {perplexity(checkpoint.in_w8a8(model), windows):.2f}", flush=True)
 
 
 def measure(options: argparse.Namespace, compare: Callable[..., None]) -> None:

@@ -41,7 +41,7 @@ from pallas_ops.quant.api import (
     swizzle_scales,
     unswizzle_scales,
 )
-from pallas_ops.quant.checkpoint.load import load_weights
+from pallas_ops.quant.checkpoint.load import check_quantization, load_weights, open_weights
 from pallas_ops.quant.checkpoint.save import save_weights
 from pallas_ops.quant.scalar_type import ScalarType, scalar_types
 from pallas_ops.rope.api import (
@@ -105,6 +105,7 @@ __all__ = [
     "awq_marlin_repack",
     "bias_act",
     "causal_conv1d",
+    "check_quantization",
     "concatenate_weights",
     "decision_features",
     "dequantize_fp8",
@@ -130,6 +131,7 @@ __all__ = [
     "merge_attention",
     "mla_attention",
     "nvfp4_matmul",
+    "open_weights",
     "paged_attention",
     "quantize_fp8",
     "quantize_mxfp4",

@@ -174,6 +174,15 @@ def test_what_would_change_the_result_is_refused_by_name(tmp_path, message):
         po.load_weights(write(tmp_path, settings, a=parts))
 
 
+def test_settings_are_checked_with_no_weights_beside_them(tmp_path):
+    assert po.check_quantization(tmp_path) is None
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "rotation": "hadamard"}')
+    with pytest.raises(ValueError, match=r"^check_quantization: unsupported rotation"):
+        po.check_quantization(str(tmp_path))
+    with pytest.raises(ValueError, match="absent is not a folder"):
+        po.check_quantization(tmp_path / "absent")
+
+
 def test_an_unknown_setting_warns_and_files_that_disagree_are_refused(tmp_path):
     with pytest.warns(UserWarning, match="does not know .*'twist'"):
         loaded(tmp_path, GPTQ | {"twist": 1}, **V1)
@@ -261,6 +270,14 @@ def test_the_host_holds_one_tensor_at_a_time(tmp_path, mesh):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * one.nbytes
+
+
+def test_an_opened_weight_is_read_only_when_it_is_asked_for(tmp_path):
+    write(tmp_path, good={"weight": np.float32([1, 2])}, huge={"weight": np.float32([1e9])})
+    readers = po.open_weights(tmp_path, dtype=jnp.float16)
+    assert_same_bits(readers["good.weight"](), np.float16([1, 2]))
+    with pytest.raises(ValueError, match=r"^open_weights: cannot read huge\.weight: .* not fit"):
+        readers["huge.weight"]()
 
 
 def every_type():

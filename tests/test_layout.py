@@ -36,6 +36,11 @@ def test_a_family_imports_only_what_lies_below_it():
     assert not wrong
 
 
+def test_the_examples_use_the_public_api_alone():
+    files = (PACKAGE.parent / "examples").rglob("*.py")
+    assert {x for file in files for x in imports(file) if "pallas_ops" in x} == {"pallas_ops"}
+
+
 def test_private_names_of_jax_are_in_compat_alone():
     def is_private(name):
         return name.startswith("jax") and any(part.startswith("_") for part in name.split("."))

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -41,6 +42,7 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     mesh: Mesh | None = None
+    quantizes_input: bool = False
 
     def norm(self, x: Array, weight: Array) -> Array:
         return po.rms_norm(x, weight, eps=self.eps, weight_offset=self.norm_offset)
@@ -54,9 +56,16 @@ class Config:
             spec = PartitionSpec(*[None] * axis, self.mesh.axis_names)
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
-    def before_linear(self, norm: Array) -> dict[str, Any]:
-        """The options that make `po.linear` apply this norm first."""
-        return {"norm": norm, "eps": self.eps, "norm_offset": self.norm_offset}
+    def linear(self, x: Array, weight: Any, norm: Array | None = None, **options: Any) -> Array:
+        """`po.linear`, after one of the model's norms if that is given."""
+        if norm is not None:
+            options = {"norm": norm, "eps": self.eps, "norm_offset": self.norm_offset} | options
+        return po.linear(x, weight, quantize_input=self.is_w8a8(weight), **options)
+
+    def is_w8a8(self, *weights: Any) -> bool:
+        """Whether tokens are rounded to FP8 for a product with these matrices, or pairs of them."""
+        parts = jax.tree.leaves(weights, is_leaf=lambda x: isinstance(x, po.FP8Weight))
+        return self.quantizes_input and all(isinstance(x, po.FP8Weight) for x in parts)
 
 
 class Batch(NamedTuple):

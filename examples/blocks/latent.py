@@ -51,7 +51,7 @@ class LatentAttention:
         (heads, width, rank), scale = self.k_up.shape, config.attention_scale
         q, row = apart(projections, rank + config.head_dim)
         if self.q_up is not None:
-            q = po.linear(q, self.q_up, norm=self.q_norm, eps=_EPS)
+            q = config.linear(q, self.q_up, self.q_norm, eps=_EPS)
         q, q_rope = jnp.split(q.reshape(len(q), heads, -1), [width], -1)
         latent = po.rms_norm(row[:, :rank], self.kv_norm, eps=_EPS)
         q_rope, k_rope = po.apply_rope(

@@ -11,8 +11,10 @@ import pallas_ops as po
 from examples.blocks.common import Config, Matrix, static
 
 
-def _one_or_pair(parts: list[Any] | None) -> Any:
-    return parts and (parts[0] if len(parts) == 1 else tuple(parts))
+def _one_or_pair(parts: Any) -> Any:
+    if not isinstance(parts, list | tuple):
+        return parts
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 @jax.tree_util.register_dataclass
@@ -27,10 +29,9 @@ class Dense:
     def __call__(
         self, config: Config, x: Array, norm: Array | None, residual: Array | None
     ) -> Array:
-        options = {} if norm is None else config.before_linear(norm)
         gate_up = _one_or_pair(self.gate_up)
-        inner = po.linear(x, gate_up, gated=True, activation=self.activation, **options)
-        return po.linear(inner, self.down, residual=residual)
+        inner = config.linear(x, gate_up, norm, gated=True, activation=self.activation)
+        return config.linear(inner, self.down, residual=residual)
 
 
 @jax.tree_util.register_dataclass
@@ -64,20 +65,23 @@ class Experts:
 
     def __call__(self, config: Config, x: Array, norm: Array, residual: Array | None) -> Array:
         x = config.norm(x, norm)
-        y = po.fused_moe(
+        if self.shared is not None and self.shared_gate is None:
+            residual = self.shared(config, x, None, residual)
+        elif self.shared is not None and self.shared_gate is not None:
+            y = po.shared_expert_gate(self.shared(config, x, None, None), x, self.shared_gate)
+            residual = y if residual is None else residual + y
+        return po.fused_moe(
             x,
             *self._route(config, x),
             _one_or_pair(self.gate_up),
             self.down,
             gate_up_bias=_one_or_pair(self.gate_up_bias),
             down_bias=self.down_bias,
+            residual=residual,
             activation=self.activation,
             limit=self.limit,
+            quantize_input=config.is_w8a8(self.gate_up, self.down),
         )
-        if self.shared is not None:
-            shared, gate = self.shared(config, x, None, None), self.shared_gate
-            y += shared if gate is None else po.shared_expert_gate(shared, x, gate)
-        return y if residual is None else residual + y
 
     def _route(self, config: Config, x: Array) -> tuple[Array, Array]:
         logits, k = po.router_gemm(x, self.router), config.experts_per_token

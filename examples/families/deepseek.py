@@ -57,7 +57,7 @@ def _deepseek(reader: Reader) -> Model:
     # The layers after the last draft tokens, and have no part in the logits.
     count = settings["num_hidden_layers"]
     for index in range(count, count + settings["num_nextn_predict_layers"]):
-        hub.discard(reader.tensors, rf"^model\.layers\.{index}\.")
+        reader.tensors.discard(rf"^model\.layers\.{index}\.")
     return reader.model(config, [_layer(*layer) for layer in enumerate(reader.each_layer())])
 
 

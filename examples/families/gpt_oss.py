@@ -39,7 +39,7 @@ def _experts(own: Reader) -> Experts:
 
 
 def _layer(own: Reader, window: int | None) -> Layer:
-    attention = Attention(sinks=own.take("self_attn.sinks"), window=window)
+    attention = Attention(sinks=own.take("self_attn.sinks").astype("float32"), window=window)
     bias = own.take("self_attn.o_proj.bias")
     return own.with_qkv_bias(own.layer(attention, _experts(own.at("mlp")), attention_out_bias=bias))
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 import pallas_ops as po
-from examples import hub
+from examples import hub, parallel
 from examples.blocks.attention import Attention
 from examples.blocks.common import Config, Matrix, Mixer
 from examples.blocks.mlp import Dense, Experts
@@ -25,14 +26,14 @@ class Reader:
 
     Attributes:
       quantize: One of `FORMATS`, to round the layers' matrices to.
-      joins: Whether matrices with the same input become one, which sharding does not want.
+      mesh: The devices to split the layers over. Matrices with the same input then stay apart.
     """
 
     settings: dict[str, Any]
-    tensors: dict[str, Any]
+    tensors: hub.Tensors
     dtype: DTypeLike
     quantize: str | None = None
-    joins: bool = True
+    mesh: Mesh | None = None
     prefix: str = ""
 
     def at(self, name: object) -> Self:
@@ -42,7 +43,7 @@ class Reader:
         return self.prefix + name in self.tensors
 
     def take(self, name: str) -> Any:
-        return self.tensors.pop(self.prefix + name)
+        return self.tensors.take(self.prefix + name)
 
     def floats(self, name: str) -> Array:
         """The `weight` of `name`, dequantised if need be."""
@@ -61,7 +62,7 @@ class Reader:
             why = "the checkpoint is quantised already"
             raise CheckpointError(f"cannot quantise to {self.quantize}: {why}")
         with suppress(ValueError):  # Their formats or their act-orders may differ.
-            parts = [po.concatenate_weights(parts)] if self.joins else parts
+            parts = parts if self.mesh else [po.concatenate_weights(parts)]
         return [_rounded(part, self.quantize) if self.quantize else part for part in parts]
 
     def biases(self, matrices: Sequence[Matrix], parts: Sequence[Array]) -> list[Array]:
@@ -96,7 +97,8 @@ class Reader:
             "mlp_norm": lambda: self.floats("post_attention_layernorm"),
         }
         read: dict[str, Any] = {name: take() for name, take in usual.items() if name not in given}
-        return Layer(mixer=mixer, mlp=mlp, **read, **given)
+        layer = Layer(mixer=mixer, mlp=mlp, **read, **given)
+        return parallel.placed(layer, self.mesh) if self.mesh else layer
 
     def with_qkv_bias(self, layer: Layer) -> Layer:
         parts = [self.take(f"self_attn.{name}_proj.bias") for name in "qkv"]

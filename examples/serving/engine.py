@@ -73,21 +73,28 @@ class Engine:
         # The state of linear attention after a prefix is not in its pages.
         self._shares = limits.shares_prefixes and not model.has(DeltaNet)
         self._waiting, self._running = deque[Request](), list[Job]()
-        self._width = pages_for(max(request.positions for request in requests))
-        blank = self._row(Request(()), [])
+        self._width = _table_width(requests)
+        blank = _row(Request(()), [], self._width)
         self._rows, self._states = step.empty(model, limits.rows, limits.pages, blank)
-        self._advance = partial(
-            step.advance,
-            model,
-            penalises=any(request.has_penalties for request in requests),
-            top=max((x.logprobs for x in requests if x.logprobs is not None), default=None),
+        self._advance = partial(step.advance, model, **_options(requests))
+
+    @staticmethod
+    def lower(model: Model, limits: Limits, requests: Sequence[Request], bucket: int) -> Any:
+        """Lowers one of an engine's steps from types alone, for compiling ahead of time."""
+        blank, counts = (
+            _row(Request(()), [], _table_width(requests)),
+            np.zeros(limits.rows, np.int32),
+        )
+        types = step.empty.eval_shape(model, limits.rows, limits.pages, blank)
+        return step.advance.lower(
+            model, *types, counts, counts, bucket=bucket, **_options(requests)
         )
 
     def warm_up(self) -> None:
         """Compiles all that `run` will call."""
         nothing = np.zeros(self._limits.rows, np.int32)
         for bucket in self._limits.buckets:
-            self._rows = step.assign(self._rows, 0, self._row(Request(()), []))
+            self._rows = step.assign(self._rows, 0, _row(Request(()), [], self._width))
             jax.block_until_ready(self._step(nothing, nothing, bucket))
 
     def run(self, requests: Sequence[Request]) -> Iterator[Job]:
@@ -112,7 +119,7 @@ class Engine:
             row = min(set(range(self._limits.rows)) - {job.row for job in self._running})
             pages, cached = taken[0], taken[1] * PAGE_SIZE
             self._running.append(Job(self._waiting.popleft(), row, pages, keys, cached, cached))
-            self._rows = step.assign(self._rows, row, self._row(request, pages))
+            self._rows = step.assign(self._rows, row, _row(request, pages, self._width))
 
     def _launch(self) -> tuple[list[Job], Any] | None:
         """Queues a step: a token for each row that decodes, and then chunks of prompts."""
@@ -155,15 +162,23 @@ class Engine:
                 self._pages.release(job.pages)
                 yield job
 
-    def _row(self, request: Request, pages: Sequence[int]) -> step.Rows:
-        tokens, table = (
-            np.zeros(self._width * PAGE_SIZE, np.int32),
-            np.full(self._width, -1, np.int32),
-        )
-        tokens[: len(request.tokens)], table[: len(pages)] = request.tokens, pages
-        dtypes = {"top_k": np.int32, "seed": np.uint32}
-        settings = (
-            np.array(getattr(request, x), dtypes.get(x, np.float32)) for x in step.Rows._fields[3:]
-        )
-        arrays: list[Any] = [tokens, table, np.int32(len(request.tokens)), *settings]
-        return step.Rows(*arrays)
+
+def _table_width(requests: Sequence[Request]) -> int:
+    return pages_for(max(request.positions for request in requests))
+
+
+def _options(requests: Sequence[Request]) -> dict[str, Any]:
+    """A step leaves out what no request asks for."""
+    top = max((x.logprobs for x in requests if x.logprobs is not None), default=None)
+    return {"penalises": any(request.has_penalties for request in requests), "top": top}
+
+
+def _row(request: Request, pages: Sequence[int], width: int) -> step.Rows:
+    tokens, table = np.zeros(width * PAGE_SIZE, np.int32), np.full(width, -1, np.int32)
+    tokens[: len(request.tokens)], table[: len(pages)] = request.tokens, pages
+    dtypes = {"top_k": np.int32, "seed": np.uint32}
+    settings = (
+        np.array(getattr(request, x), dtypes.get(x, np.float32)) for x in step.Rows._fields[3:]
+    )
+    arrays: list[Any] = [tokens, table, np.int32(len(request.tokens)), *settings]
+    return step.Rows(*arrays)

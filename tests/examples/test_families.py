@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import pytest
 from jax.sharding import Mesh
 from safetensors.numpy import load_file, save_file
 
-from examples import checkpoint, logits, parallel
+import pallas_ops as po
+from examples import checkpoint, decoder, hub, logits, parallel
 from tests import transformers_oracle as oracle
 from tests.support import GOLDEN
 
@@ -60,6 +63,66 @@ def test_in_bf16(name, chunk, where):
 def test_split_over_two_devices(name):
     with jax.default_device(None):
         assert_its_logits(name, 20, mesh=Mesh(np.array(jax.devices("cpu")[:2]), (parallel.AXIS,)))
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "kind"),
+    [("deepseek_v3", "fp8", po.FP8Weight), ("gpt_oss", "mxfp4", po.MXFP4Array)],
+)
+def test_experts_rounded_while_loading_equal_their_float_twin(name, format, kind):
+    def floats(x):
+        return x.dequantize(jnp.float32) if isinstance(x, kind) else x
+
+    model = checkpoint.load_model(MODELS / name, jnp.float32, format)
+    assert isinstance(model.layers[-1].mlp.down, kind)
+    twin = jax.tree.map(floats, model, is_leaf=lambda x: isinstance(x, kind))
+    got, want = (logits.all_logits(x, range(9)) for x in (model, twin))
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*not split in 2")
+def test_a_layer_is_rounded_and_sharded_before_the_next_is_read(monkeypatch):
+    def take(tensors, name):
+        weight = read(tensors, name)
+        if name.endswith("layers.1.mlp.gate_proj.weight"):
+            assert (len(floats), len(done)) == (7, 1)
+            assert all(matrix() is None for matrix in floats)
+        floats.extend([weakref.ref(weight)] * name.endswith("_proj.weight"))
+        return weight
+
+    read, place, floats, done = hub.Tensors.take, parallel.placed, [], []
+    monkeypatch.setattr(hub.Tensors, "take", take)
+    monkeypatch.setattr(parallel, "placed", lambda *given: done.append(1) or place(*given))
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), (parallel.AXIS,))
+    checkpoint.load_model(MODELS / "gemma2", jnp.float32, "fp8", mesh)
+    assert len(floats) == 14
+
+
+def test_the_script_quantises_inputs_only_for_fp8(tmp_path):
+    def run(name):
+        model = "--model", str(MODELS / name), "--quantize-input"
+        logits.main([*model, "--tokens", ",".join(map(str, want["input_ids"])), "--out", str(out)])
+
+    want, out = np.load(MODELS / "llama_fp8_block" / "expected.npz"), tmp_path / "logits.npy"
+    run("llama_fp8_block")
+    distance = np.linalg.norm(np.load(out) - want["logits"]) / np.linalg.norm(want["logits"])
+    assert 0.03 < distance < 0.08
+    with pytest.raises(SystemExit, match="--quantize-input needs a checkpoint in FP8"):
+        run("qwen2")
+
+
+def test_w8a8_reaches_every_fp8_matrix(monkeypatch):
+    def noted(op, *arrays, quantize_input=False, **options):
+        seen.add((op.__name__, quantize_input))
+        return op(*arrays, quantize_input=quantize_input, **options)
+
+    seen = set()
+    for op in po.linear, po.fused_moe:
+        monkeypatch.setattr(po, op.__name__, partial(noted, op))
+    model = checkpoint.in_w8a8(checkpoint.load_model(MODELS / "deepseek_v3", jnp.float32, "fp8"))
+    cache = decoder.empty_cache(model, 1, 4)
+    jax.eval_shape(decoder.prefill, model, jnp.arange(4), jnp.array([0, 4]), cache)
+    assert seen == {("linear", True), ("fused_moe", True)}
 
 
 def rewritten(name, folder, change, tensors=lambda x: x):

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import pallas_ops as po
 from examples import checkpoint, decoder, perplexity, ternary
 from tests.checkpoints import awq_tensors, gptq_tensors, random_layer
 from tests.examples.tiny_model import configure, run
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": False, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
+STORED_AS = {"int4": "i32", "int8": "i32", "nvfp4": "u8", "fp8": "f8"}
 
 
 def quantise(folder, to_tensors, bits=4, group_size=10**6, shuffles=False, skipped=None):
@@ -77,14 +79,14 @@ def test_as_autogptq_saves_it(folder):
 def test_settings_that_contradict_the_tensors(folder):
     quantise(folder, gptq())
     configure(folder, quantization_config=GPTQ | {"bits": 8})
-    with pytest.raises(SystemExit, match=r"cannot read model.layers.0.mlp.down_proj.*g_idx"):
+    with pytest.raises(SystemExit, match=r"cannot read model.layers.0.mlp.gate_proj.*g_idx"):
         run(folder)
     configure(folder, quantization_config=GPTQ)
     with pytest.raises(SystemExit, match="quantised already"):
         run(folder, "--quantize", "int4")
 
 
-@pytest.mark.parametrize("name", ["int4", "int8", "nvfp4"])
+@pytest.mark.parametrize("name", STORED_AS)
 @pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
 def test_quantize(folder, name, where, capsys):
     weights = load_file(folder / "model-0.safetensors")
@@ -96,16 +98,18 @@ def test_quantize(folder, name, where, capsys):
     assert first == "a b c d e f"
     matmuls = [line.split() for line in lines if line.startswith("linear")]
     assert matmuls
-    assert all(line[3].startswith("u8" if name == "nvfp4" else "i32") for line in matmuls)
+    assert all(line[3].startswith(STORED_AS[name]) for line in matmuls)
     assert all(where in line for line in matmuls)
 
 
 def test_perplexity(folder, capsys, monkeypatch):
     """The model names the next letter, with a logit of 4 where the seven others have about 0."""
-    monkeypatch.setattr(perplexity.matrices, "FORMATS", {})
+    monkeypatch.setattr(perplexity.matrices, "FORMATS", {"mxfp4": po.quantize_mxfp4})
     (folder / "text").write_text("a b c d e f g g g")
     perplexity.main([str(folder / "text"), "--model", str(folder), "--context", "7"])
-    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(1 + 7 / np.e**4, abs=0.01)
+    *_, stored, too_narrow = capsys.readouterr().out.splitlines()
+    assert float(stored.split()[-1]) == pytest.approx(1 + 7 / np.e**4, abs=0.01)
+    assert too_narrow.startswith("mxfp4      does not fit this model")
     with pytest.raises(SystemExit, match="has 9 tokens, and a window needs 1024"):
         perplexity.main([str(folder / "text"), "--model", str(folder)])
 

@@ -35,6 +35,11 @@ class Tensor(NamedTuple):
         return values.reshape(self.shape)
 
 
+def warn(message: str) -> None:
+    """Warns at the line that called the loader."""
+    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """The object in `file`, or an empty one if there is no such file."""
     if not file.exists(follow_symlinks=False):
@@ -61,7 +66,7 @@ def list_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not files:
         raise ValueError(f"{folder} has no .safetensors file")
     if others := [file.name for file in every if file not in files]:
-        warnings.warn(f"load_weights reads the model in {folder}, and not {others}", stacklevel=4)
+        warn(f"load_weights reads the model in {folder}, and not {others}")
 
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}

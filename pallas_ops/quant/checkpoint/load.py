@@ -24,13 +24,14 @@ from pallas_ops.runtime import Check
 _NEVER_NARROWED = "_scale", "e_score_correction_bias", "A_log", "dt_bias"
 
 _Readers = dict[str, Callable[[], Any]]
+_Shardings = Sharding | Mapping[str, Any] | Callable[[str], Any] | None
 
 
 def load_weights(
     folder: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
-    shardings: Sharding | Mapping[str, Any] | Callable[[str], Any] | None = None,
+    shardings: _Shardings = None,
 ) -> dict[str, Weight]:
     """The tensors of a Hugging Face checkpoint or of `save_weights`, by name.
 
@@ -44,12 +45,37 @@ def load_weights(
       shardings: One for all, or a mapping or a function from a name to one or to None. For a
         quantised weight it is that of the `[..., N, K]` matrix, or a pytree like the weight.
     """
-    check = Check("load_weights")
+    return {name: load() for name, load in _open("load_weights", folder, dtype, shardings).items()}
+
+
+def open_weights(
+    folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None, shardings: _Shardings = None
+) -> dict[str, Callable[[], Weight]]:
+    """What `load_weights` gives, with a function that reads each weight in place of the weight.
+
+    So a model can be converted as it is read, and the weights that it does not need are never read.
+    """
+    return _open("open_weights", folder, dtype, shardings)
+
+
+def check_quantization(folder: str | os.PathLike[str]) -> None:
+    """Raises `ValueError` if `load_weights` would refuse the folder's quantisation settings.
+
+    It reads the JSON files alone, so it can come before the weights are downloaded.
+    """
+    try:
+        read_settings(Path(folder))
+    except ValueError as error:
+        raise ValueError(f"check_quantization: {error}") from None
+
+
+def _open(caller: str, folder: Any, dtype: DTypeLike | None, shardings: _Shardings) -> _Readers:
+    check = Check(caller)
     dtype = None if dtype is None else check.dtype("dtype", dtype)
     try:
         readers = _readers(Path(folder))
     except ValueError as error:
-        raise ValueError(f"load_weights: {error}") from None
+        raise ValueError(f"{caller}: {error}") from None
     if isinstance(shardings, Mapping):
         unknown = sorted(shardings.keys() - readers.keys())
         check.that(not unknown, "shardings", "name only weights that the checkpoint has", unknown)
@@ -66,14 +92,12 @@ def load_weights(
                 weight = _cast(name, weight, dtype)
             return jax.block_until_ready(jax.device_put(weight, sharding))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"load_weights: cannot read {name}: {error}") from None
+            raise ValueError(f"{caller}: cannot read {name}: {error}") from None
 
-    return {name: load(name) for name in sorted(readers)}
+    return {name: partial(load, name) for name in sorted(readers)}
 
 
 def _readers(folder: Path) -> _Readers:
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is not a folder")
     settings = read_settings(folder)
     tensors, metadata = list_tensors(folder)
     if METADATA_KEY in metadata:

@@ -1,12 +1,11 @@
 """How a checkpoint says that it is quantised, wherever its writer put that."""
 
 import re
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pallas_ops.quant.checkpoint.files import read_json
+from pallas_ops.quant.checkpoint.files import read_json, warn
 
 _FORMATS = {
     "gptq": ("gptq", "gptq_v2"),
@@ -74,6 +73,8 @@ class Settings:
 
 
 def read_settings(folder: Path) -> Settings:
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder")
     stored = _merged(folder)
     if not stored:
         return Settings(Scheme())
@@ -81,7 +82,7 @@ def read_settings(folder: Path) -> Settings:
     known = {*_SPELLINGS, *_NOT_APPLIED, *_READ, *_HARMLESS}
     if unknown := [key for key, value in stored.items() if value and key not in known]:
         message = f"load_weights does not know the quantisation settings {unknown} in {folder}"
-        warnings.warn(f"{message}, and reads the weights without them", stacklevel=4)
+        warn(f"{message}, and reads the weights without them")
 
     # GPTQModel's patterns that begin with "-:" name layers that stay in floats.
     by_pattern = [

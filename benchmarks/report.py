@@ -87,10 +87,10 @@ def table(results: Results, *, with_baseline: bool = True) -> str:
             best = min(time for name, time in alone.items() if name not in (OURS, BASELINE))
             cells.append(f"{best / alone[OURS]:.2f}x")
         if is_scheduled:
-            cells.append(f"{record['schedule_us'][OURS]:,.1f}")
+            cells.append(f"{before[OURS]:,.1f}" if (before := record.get("schedule_us")) else "")
         return [record["case"], f"{us[OURS]:,.1f}", *cells, str(record.get("launches", ""))]
 
-    extras = ["if awaited"] * is_awaited + ["our schedule"] * is_scheduled
+    extras = ["if awaited"] * is_awaited + ["ours beforehand"] * is_scheduled
     header = ["call", OURS, *rivals, *extras, "our launches"]
     lines = [header, ["---"] + ["--:"] * (len(header) - 1), *map(row, records)]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -119,6 +119,7 @@ def updated_page(suites: Iterable[str]) -> str:
     page, end = PAGE.read_text(), "<!-- end generated -->\n"
     for suite in suites:
         before, start, rest = page.partition(f"<!-- generated: {suite} -->\n")
-        generated = table(recorded(suite), with_baseline=False)
+        is_recorded = results_file(suite).exists()
+        generated = table(recorded(suite), with_baseline=False) if is_recorded else ""
         page = before + start + generated + end + rest.split(end, 1)[1]
     return page

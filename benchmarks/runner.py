@@ -140,7 +140,7 @@ def _measure(workload: Workload, calls: Calls, record: Record) -> None:
     for name, call in calls.items():
         if name not in failures:
             with _noting_failure(record, name):
-                jax.block_until_ready(call())
+                _warm_up(clock, call)
                 samples[name] = [clock.measure(call)]
     if {OURS, BASELINE} <= samples.keys():
         for name in (OURS, BASELINE) * (_ROUNDS_AGAINST_BASELINE - 1):
@@ -159,7 +159,7 @@ def _measure(workload: Workload, calls: Calls, record: Record) -> None:
 
 def _profile(workload: Workload, call: Call, record: Record) -> None:
     """Records the launches of our step and, if there are several, the time in each kernel."""
-    jax.block_until_ready(call())
+    _warm_up(workload.clock, call)
     kernels = timing.trace_kernels(call)
     record["launches"] = round(len(kernels) / workload.steps)
     times: dict[str, float] = defaultdict(float)
@@ -168,6 +168,11 @@ def _profile(workload: Workload, call: Call, record: Record) -> None:
     if record["launches"] > 1:
         slowest = sorted(times, key=times.__getitem__, reverse=True)
         record["kernels"] = {name[:60]: round(times[name], 1) for name in slowest}
+
+
+def _warm_up(clock: timing.Clock, call: Call) -> None:
+    if not clock.warms_up:
+        jax.block_until_ready(call())
 
 
 @contextlib.contextmanager

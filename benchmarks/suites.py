@@ -8,7 +8,7 @@ from benchmarks.runner import Workload
 
 _NAMES = """
     rowwise small sampling formats matmul attention paged fused moe linear gradients ternary rows
-    models finetune
+    models serving finetune
 """
 
 SUITES: dict[str, Sequence[Workload]] = {

@@ -52,11 +52,13 @@ class Clock:
     Attributes:
       copies: The call must take turns on this many copies of its inputs.
       is_wall: The clock counts the gaps between launches too, and does not use the profiler.
+      warms_up: The call does so for itself.
     """
 
     measure: Callable[[Callable[[], Any]], dict[str, float]]
     copies: int = 1
     is_wall: bool = False
+    warms_up: bool = False
 
 
 @cache
@@ -75,6 +77,12 @@ def _scheduled(call: Callable[[], Any]) -> dict[str, float]:
     names, times = _cold_kernels(call)
     first = next((i for i, name in enumerate(names) if "mosaic_gpu_kernel" in name), 0)
     return {"us": _median_us(times[:, first:]), "schedule_us": _median_us(times[:, :first])}
+
+
+def _last_launch(call: Callable[[], Any]) -> dict[str, float]:
+    names, times = _cold_kernels(call)
+    last = len(names) - 1 if "mosaic_gpu_kernel" in names[-1] else 0
+    return {"us": _median_us(times[:, last:]), "schedule_us": _median_us(times[:, :last])}
 
 
 def _cold_kernels(call: Callable[[], Any]) -> tuple[list[str], np.ndarray]:
@@ -130,6 +138,9 @@ COLD = Clock(_cold)
 SCHEDULED = Clock(_scheduled)
 """The same, with the launches before the first Pallas kernel counted apart, as its schedule."""
 
+LAST_LAUNCH = Clock(_last_launch)
+"""The same, with all that goes before a closing Pallas kernel counted apart."""
+
 STREAMING = Clock(_streaming, copies=_COPIES)
 """The same for calls larger than L2. Recent results are kept alive, so no call finds anything of
 its own in L2, and each writes back as much of the one before as it leaves behind."""
@@ -140,6 +151,9 @@ IN_LOOP = Clock(lambda call: {"us": _awaited(call)}, is_wall=True)
 QUEUED = Clock(_queued, is_wall=True)
 """The mean wall time in a queue of calls, where the host prepares one while the device runs
 another. It also gives the median of calls that each start on an idle device."""
+
+ONCE = Clock(lambda call: {"us": 1e6 * call()}, is_wall=True, warms_up=True)
+"""The seconds that one long call returns."""
 
 
 def copy_ceiling() -> int:

@@ -15,7 +15,7 @@ from benchmarks.ops import Form, OpWorkload, Peer, fixed, on_sm80
 from pallas_ops.attention import cases
 from pallas_ops.check.case import F32, Case, Inputs
 
-CUDNN, FA2, FA3, TOKAMAX, BANDED = "cuDNN", "FA2", "FA3", "tokamax", "banded JAX"
+CUDNN, FA2, FA3, BANDED = "cuDNN", "FA2", "FA3", "banded JAX"
 _MIXED = np.random.default_rng(0).permutation(np.linspace(128, 896, 32).round().astype(int))
 
 

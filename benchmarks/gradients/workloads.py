@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import pallas_ops as po
-from benchmarks.attention.workloads import CUDNN, FA2, PROMPTS, cudnn
-from benchmarks.moe.workloads import QWEN3, layer_arguments
+from benchmarks.attention.workloads import CUDNN, FA2, PROMPTS, cudnn, log_uniform
+from benchmarks.moe.workloads import QWEN3, Layer, layer_arguments
 from benchmarks.ops import XLA, Form, OpWorkload, Peer, fixed, is_within
 from pallas_ops.attention.cases import packed
 from pallas_ops.check.case import Case, Inputs, normal
@@ -59,16 +59,19 @@ def _grouped(rows: int) -> Inputs:
     return grouped(rows, experts, width, 2 * inner) | own
 
 
-def _layer(rows: int) -> Inputs:
-    return layer_arguments(rows, QWEN3) | {"dy": normal(rows, QWEN3.width)}
+def _layer(label: str, rows: int, layer: Layer, speedup: float) -> OpWorkload:
+    op = _with_gradients(po.fused_moe, "x", "weights", "gate_up", "down")
+    case = Case(op, label, lambda n: layer_arguments(n, layer) | {"dy": normal(n, layer.width)})
+    return _workload(case, rows, {PYTORCH: speedup}, "fused_moe")
 
 
 _PRODUCT = Case(_with_gradients(po.grouped_matmul, "x", "weights"), "32768 rows", _grouped)
-_LAYER = Case(_with_gradients(po.fused_moe, "x", "weights", "gate_up", "down"), "4096", _layer)
 
 WORKLOADS = (
     _attention("causal 4096", [4096], {CUDNN: 1}),
     _attention("causal prompts", PROMPTS, {FA2: 1.7}),
+    _attention("causal, drawn", log_uniform(200, 3000, 7, 3), {FA2: 1.53}),
     _workload(_PRODUCT, 32768, {PYTORCH: 1.2}, "grouped_matmul"),
-    _workload(_LAYER, 4096, {PYTORCH: 1.5}, "fused_moe"),
+    _layer("4096", 4096, QWEN3, 1.5),
+    _layer("3000, drawn, 6 of 48, 2560 x 1280", 3000, Layer(48, 6, 2560, 1280), 1.35),
 )

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from benchmarks.attention.xla import banded
+from benchmarks.models.plain_mixers import MIXERS, Step, rms_norm, rotate
 from benchmarks.moe import xla
 from examples import decoder, modernbert
-from examples.blocks.common import Config
+from examples.blocks.common import Config, State
 from examples.blocks.mlp import Dense
 
 _LOGIT_ROWS = 512
 
-Caches = list[tuple[Array, Array]]
-"""Each layer's keys and values, `[sequences, positions, kv_heads, head_dim]`."""
+Caches = list[State]
+"""Each layer's state, with `[sequences, positions]` where ours has pages."""
 
 
 class Form(NamedTuple):
@@ -31,79 +32,57 @@ class Form(NamedTuple):
         return jax.nn.dot_product_attention(q, k, v, implementation=self.attention, **options)
 
 
-def prefill(
-    form: Form, model: decoder.Model, tokens: Array, caches: Caches
+def forward(
+    form: Form, model: decoder.Model, tokens: Array, start: Array | None, caches: Caches
 ) -> tuple[Array, Caches]:
-    """The final hidden states of `[sequences, N]` tokens."""
-
-    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
-        return form.attend(q, k, v, is_causal=True)
-
-    return _forward(form, model, tokens, 0, caches, attend)
-
-
-def extend(
-    form: Form, model: decoder.Model, tokens: Array, start: Array, caches: Caches
-) -> tuple[Array, Caches]:
-    """Those of `[sequences, 1]` tokens. They share one position, which saves a scatter."""
-
-    def attend(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Array:
-        return form.attend(q, keys, values, key_value_seq_lengths=jnp.full(len(q), start + 1))
-
-    return _forward(form, model, tokens, start, caches, attend)
+    """The final hidden states of `[sequences, N]` tokens. See `plain_mixers` for `start`."""
+    angles = lax.dynamic_slice_in_dim(model.rope, 0 if start is None else start, tokens.shape[1])
+    step, x, written = Step(model.config, form.attend, angles, start), model.embedding[tokens], []
+    for own, cache in zip(model.layers, caches, strict=True):
+        x, cache = layer(form, model.config, own, x, partial(_mix, own, step, cache))
+        written.append(cache)
+    return _norm(model.config, x, model.final_norm), written
 
 
 def surprise(form: Form, model: decoder.Model, tokens: Array, targets: Array) -> Array:
     """The mean cross-entropy on `[sequences, N]` tokens. A backward pass computes layers again."""
-    angles, x = model.rope[: tokens.shape[1]], model.embedding[tokens]
+    step = Step(model.config, form.attend, model.rope[: tokens.shape[1]], None)
 
     @jax.checkpoint
-    def run(x: Array, layer: Any) -> Array:
-        return _layer(form, model.config, layer, x, angles, partial(form.attend, is_causal=True))
+    def run(x: Array, own: Any) -> Array:
+        return layer(form, model.config, own, x, partial(_mix, own, step, ()))[0]
 
     @jax.checkpoint
     def of_row(row: tuple[Array, Array]) -> Array:
         return -jax.nn.log_softmax(decoder.logits(model, row[0]))[row[1]]
 
-    hidden = _rms_norm(reduce(run, model.layers, x), model.final_norm, model.config.eps)
-    rows = hidden.reshape(tokens.size, -1), targets.ravel()
+    x = reduce(run, model.layers, model.embedding[tokens])
+    rows = _norm(model.config, x, model.final_norm).reshape(tokens.size, -1), targets.ravel()
     return lax.map(of_row, rows, batch_size=_LOGIT_ROWS).mean()
 
 
-def _forward(
-    form: Form, model: Any, tokens: Array, start: Any, caches: Caches, attend: Callable[..., Array]
-) -> tuple[Array, Caches]:
-    x, written = model.embedding[tokens], []
-    write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
-    angles = lax.dynamic_slice_in_dim(model.rope, start, tokens.shape[1])
-
-    def with_cache(cache: tuple[Array, Array], q: Array, k: Array, v: Array) -> Array:
-        written.append((write(cache[0], k), write(cache[1], v)))
-        return attend(q, k, v, *written[-1])
-
-    for layer, cache in zip(model.layers, caches, strict=True):
-        x = _layer(form, model.config, layer, x, angles, partial(with_cache, cache))
-    return _rms_norm(x, model.final_norm, model.config.eps), written
+def layer(
+    form: Form, config: Config, own: decoder.Layer, x: Array, mix: Callable[[Array], Any]
+) -> tuple[Array, State]:
+    """`mix` takes the joined projections, and returns its result and the layer's new state."""
+    normed = _norm(config, x, own.attention_norm)
+    mixed, state = mix(_project(normed, own.qkv[0], *own.qkv_bias or ()))
+    x += _project(mixed.reshape(*x.shape[:-1], -1), own.attention_out, own.attention_out_bias)
+    rows = _norm(config, x, own.mlp_norm).reshape(-1, x.shape[-1])
+    return x + _feed_forward(form, config, own.mlp, rows).reshape(x.shape), state
 
 
-def _layer(
-    form: Form, config: Config, layer: Any, x: Array, angles: Array, attend: Callable[..., Array]
-) -> Array:
-    norm, tokens = partial(_rms_norm, eps=config.eps), x.shape[:2]
-    joined = _project(norm(x, layer.attention_norm), layer.qkv[0])
-    heads = joined.reshape(*tokens, -1, config.head_dim)
-    q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
-    if layer.mixer.q_norm is not None:
-        q, k = norm(q, layer.mixer.q_norm), norm(k, layer.mixer.k_norm)
-    mixed = attend(_rotate(q, angles), _rotate(k, angles), v).reshape(*tokens, -1)
-    x += _project(mixed, layer.attention_out)
-    rows = norm(x, layer.mlp_norm).reshape(-1, x.shape[2])
-    return x + _feed_forward(form, config, layer.mlp, rows).reshape(x.shape)
+def _mix(own: decoder.Layer, step: Step, state: State, joined: Array) -> tuple[Array, State]:
+    return MIXERS[type(own.mixer)](own.mixer, step, joined, state)
 
 
-def _project(x: Array, weight: Any) -> Array:
+def _norm(config: Config, x: Array, weight: Array) -> Array:
+    return rms_norm(x, weight, config.eps, config.norm_offset)
+
+
+def _project(x: Array, weight: Any, bias: Array | None = None) -> Array:
     if not isinstance(weight, decoder.Adapted):
-        return x @ weight.T
+        return x @ weight.T if bias is None else x @ weight.T + bias
     frozen, down, up = (w.astype(x.dtype) for w in jax.tree.leaves(weight))
     return x @ frozen.T + x @ down.T @ up.T
 
@@ -112,8 +91,22 @@ def _feed_forward(form: Form, config: Config, mlp: Any, x: Array) -> Array:
     if isinstance(mlp, Dense):
         return _gated(jax.nn.silu, x, mlp.gate_up[0], mlp.down)
     scores = jnp.matmul(x, mlp.router.T, preferred_element_type=jnp.float32)
-    weights, ids = xla.topk_softmax(scores, config.experts_per_token)
-    return form.experts(x, weights, ids, mlp.gate_up[0], mlp.down)
+    scores += 0 if mlp.logit_bias is None else mlp.logit_bias
+    if mlp.rank_bias is None:
+        weights, ids = xla.topk_softmax(scores, config.experts_per_token)
+    else:
+        weights, ids = xla.grouped_topk(
+            scores, config.experts_per_token, mlp.rank_bias, *mlp.groups
+        )
+    if mlp.down_bias is not None:
+        return xla.gpt_oss_layer(
+            x, weights, ids, *mlp.gate_up, mlp.down, *mlp.gate_up_bias, mlp.down_bias
+        )
+    y = form.experts(x, weights, ids, mlp.gate_up[0], mlp.down)
+    if mlp.shared is None:
+        return y
+    gate = 1 if mlp.shared_gate is None else jax.nn.sigmoid(x @ mlp.shared_gate)[:, None]
+    return y + gate * _feed_forward(form, config, mlp.shared, x)
 
 
 def encode(form: Form, model: modernbert.Model, tokens: Array, lengths: Array) -> Array:
@@ -155,15 +148,15 @@ def _encode(
     norm = partial(_layer_norm, eps=config.eps)
     gelu = partial(jax.nn.gelu, approximate=False)
     residual = norm(model.embedding[tokens].astype(jnp.float32), model.embedding_norm)
-    for layer, window in zip(model.layers, config.windows, strict=True):
-        x = residual if layer.attention_norm is None else norm(residual, layer.attention_norm)
+    for own, window in zip(model.layers, config.windows, strict=True):
+        x = residual if own.attention_norm is None else norm(residual, own.attention_norm)
         x = x.astype(dtype)
-        q, k, v = ((x @ w.T).reshape(*tokens.shape, -1, config.head_dim) for w in layer.qkv)
+        q, k, v = ((x @ w.T).reshape(*tokens.shape, -1, config.head_dim) for w in own.qkv)
         angles = (model.global_rope if window is None else model.local_rope)[positions]
-        heads = attend(_rotate(q, angles), _rotate(k, angles), v, window)
-        residual += heads.reshape(x.shape) @ layer.attention_out.T
-        x = norm(residual, layer.mlp_norm).astype(dtype)
-        residual += _gated(gelu, x, layer.gate_up, layer.down)
+        heads = attend(rotate(q, angles), rotate(k, angles), v, window)
+        residual += heads.reshape(x.shape) @ own.attention_out.T
+        x = norm(residual, own.mlp_norm).astype(dtype)
+        residual += _gated(gelu, x, own.gate_up, own.down)
     return norm(residual, model.final_norm)
 
 
@@ -172,16 +165,5 @@ def _gated(activation: Callable[[Array], Array], x: Array, gate_up: Any, down: A
     return (activation(gate) * up).astype(x.dtype) @ down.T
 
 
-def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
-
-
 def _layer_norm(x: Array, weight: Array, eps: float) -> Array:
     return jax.nn.standardize(x, epsilon=eps) * weight
-
-
-def _rotate(x: Array, angles: Array) -> Array:
-    (cos, sin), (first, second) = jnp.split(angles[:, None], 2, -1), jnp.split(x, 2, -1)
-    halves = first * cos - second * sin, second * cos + first * sin
-    return jnp.concatenate(halves, -1).astype(x.dtype)

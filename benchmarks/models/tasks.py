@@ -15,7 +15,8 @@ from benchmarks.models.plain import Caches, Form
 from benchmarks.models.weights import Draw, Shape
 from benchmarks.runner import OURS
 from examples import decoder, finetune, lora, modernbert
-from examples.blocks.common import PAGE_SIZE, pages_for
+from examples.blocks.common import pages_for
+from examples.blocks.delta_net import DeltaNet
 
 
 class Program(NamedTuple):
@@ -82,16 +83,16 @@ class Decode:
 
     def programs(self, shape: Shape, forms: Forms) -> Programs:
         """Only first steps are comparable, since rounding may then pick another token."""
-        model = weights.decoder(shape)
-        own, floats = weights.in_int4(model) if self.int4 else (model, model)
-        caches = _caches(shape, self.batch, self.context + self.steps)
+        own = weights.in_int4(weights.decoder(shape)) if self.int4 else weights.decoder(shape)
+        floats = weights.in_floats(own) if forms else None
+        caches, paged = _caches(own, self.batch, self.context + self.steps)
         inputs = _tokens(shape, self.batch, 1), self.context + np.arange(self.steps, dtype=np.int32)
 
         def extend(model: decoder.Model, tokens: Array, start: Array, cache: Any) -> Any:
             return decoder.extend(model, tokens, jnp.full(self.batch, start), cache)
 
-        return {OURS: Program(partial(_greedy, extend), own, inputs, _paged(caches), 0)} | {
-            name: Program(partial(_greedy, partial(plain.extend, form)), floats, inputs, caches, 0)
+        return {OURS: Program(partial(_greedy, extend), own, inputs, paged, 0)} | {
+            name: Program(partial(_greedy, partial(plain.forward, form)), floats, inputs, caches, 0)
             for name, form in forms.items()
         }
 
@@ -114,15 +115,18 @@ class Prefill:
     steps = 1
 
     def programs(self, shape: Shape, forms: Forms) -> Programs:
-        model, caches = weights.decoder(shape), _caches(shape, 1, self.tokens)
-        tokens = _tokens(shape, 1, self.tokens)
+        model, tokens = weights.decoder(shape), _tokens(shape, 1, self.tokens)
+        floats, (caches, paged) = weights.in_floats(model), _caches(model, 1, self.tokens)
         packed = tokens[0], np.array([0, self.tokens], np.int32)
 
         def prefill(model: decoder.Model, inputs: tuple[Array, Array], cache: Any) -> Any:
             return decoder.prefill(model, *inputs, cache)
 
-        return {OURS: Program(prefill, model, packed, _paged(caches))} | {
-            name: Program(partial(plain.prefill, form), model, tokens, caches, 0)
+        def in_plain_jax(form: Form, model: decoder.Model, tokens: Array, caches: Caches) -> Any:
+            return plain.forward(form, model, tokens, None, caches)
+
+        return {OURS: Program(prefill, model, packed, paged)} | {
+            name: Program(partial(in_plain_jax, form), floats, tokens, caches, 0)
             for name, form in forms.items()
         }
 
@@ -136,7 +140,7 @@ class Finetune:
     steps = 1
 
     def programs(self, shape: Shape, forms: Forms) -> Programs:
-        own, floats = weights.in_int4(weights.decoder(shape))
+        floats = weights.in_floats(own := weights.in_int4(weights.decoder(shape)))
         tokens = _tokens(shape, self.texts, self.length + 1)
         adapter = jax.tree.map(lambda x: x + 0.01, lora.initial(jax.random.key(0), floats, 8))
         batch = tokens[:, :-1], tokens[:, 1:]
@@ -190,15 +194,17 @@ def _tokens(shape: Shape, *size: int) -> np.ndarray:
     return np.random.default_rng(0).integers(shape.vocabulary, size=size, dtype=np.int32)
 
 
-def _caches(shape: Shape, sequences: int, positions: int) -> Caches:
-    draw, pages = Draw(shape.dtype, seed=1), pages_for(positions)
-    size = sequences, pages * PAGE_SIZE, shape.kv_heads, shape.head_dim
-    return [(draw.normal(*size), draw.normal(*size)) for _ in range(shape.layers)]
-
-
-def _paged(caches: Caches) -> decoder.KVCache:
-    """The same keys and values, in pages whose order is random."""
-    sequences, positions, *head = caches[0][0].shape
-    table = np.random.default_rng(0).permutation(sequences * positions // PAGE_SIZE)
-    pages = jax.tree.map(lambda x: x.reshape(-1, PAGE_SIZE, *head)[table.argsort()], caches)
-    return decoder.KVCache(pages, jnp.asarray(table.reshape(sequences, -1), jnp.int32))
+def _caches(model: decoder.Model, sequences: int, positions: int) -> tuple[Caches, decoder.KVCache]:
+    """Random states for plain JAX, and the same with pages in a random order."""
+    draw, pages = Draw(model.embedding.dtype, seed=1), sequences * pages_for(positions)
+    table, flat, paged = np.random.default_rng(0).permutation(pages), [], []
+    for layer in model.layers:
+        shapes = layer.mixer.state_shapes(model.config, pages, sequences)
+        state = tuple(
+            draw.normal(*x.shape).astype(x.dtype or model.embedding.dtype) for x in shapes
+        )
+        paged.append(state)
+        if not isinstance(layer.mixer, DeltaNet):
+            state = tuple(x[table].reshape(sequences, -1, *x.shape[2:]) for x in state)
+        flat.append(state)
+    return flat, decoder.KVCache(paged, jnp.asarray(table.reshape(sequences, -1), jnp.int32))

@@ -12,15 +12,17 @@ from jax.typing import DTypeLike
 import pallas_ops as po
 from examples import modernbert
 from examples.blocks.attention import Attention
-from examples.blocks.common import Config
+from examples.blocks.common import Config, Matrix, Mixer
 from examples.blocks.mlp import Dense, Experts
 from examples.decoder import Layer, Model
 
-_POSITIONS = 8192
+_POSITIONS = 16384
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A decoder like Llama or Qwen3, or an encoder. `families` has those that differ further."""
+
     layers: int
     width: int
     inner: int
@@ -33,6 +35,42 @@ class Shape:
     has_head_norms: bool = False
     window: int | None = None
     dtype: DTypeLike = jnp.bfloat16
+
+    @property
+    def config(self) -> Config:
+        return Config(self.kv_heads, self.head_dim, 1e-6, _POSITIONS, (), self.experts_per_token)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim
+
+    def layer(self, draw: "Draw", index: int) -> Layer:
+        norms: Any = [draw.norm_weight(self.head_dim) for _ in range(2 * self.has_head_norms)]
+        mlp = self.routed(draw) if self.experts else self.dense(draw)
+        rows = (self.heads + 2 * self.kv_heads) * self.head_dim
+        return self.around(draw, Attention(*norms), rows, self.heads * self.head_dim, mlp)
+
+    def around(self, draw: "Draw", mixer: Mixer, takes: int, gives: int, mlp: Any) -> Layer:
+        """A layer for a mixer that `takes` and `gives` so many channels."""
+        return Layer(
+            attention_norm=draw.norm_weight(self.width),
+            qkv=[self.projection(draw, takes, self.width)],
+            mixer=mixer,
+            attention_out=self.projection(draw, self.width, gives),
+            mlp_norm=draw.norm_weight(self.width),
+            mlp=mlp,
+        )
+
+    def dense(self, draw: "Draw", *stack: int) -> Dense:
+        gate_up, down = (*stack, 2 * self.inner, self.width), (*stack, self.width, self.inner)
+        return Dense([self.projection(draw, *gate_up)], self.projection(draw, *down))
+
+    def routed(self, draw: "Draw", **others: Any) -> Experts:
+        stacks = self.dense(draw, self.experts)
+        return Experts(draw.matrix(self.experts, self.width), stacks.gate_up, stacks.down, **others)
+
+    def projection(self, draw: "Draw", *shape: int) -> Matrix:
+        return draw.matrix(*shape)
 
 
 LLAMA_3_8B = Shape(32, 4096, 14336, 32, 8, 128, 128256)
@@ -66,53 +104,42 @@ def _normal(key: Array, mean: float, std: float, shape: Any, dtype: Any) -> tupl
 
 
 def decoder(shape: Shape) -> Model:
-    draw, width, dim = Draw(shape.dtype), shape.width, shape.head_dim
-
-    def mlp() -> Dense | Experts:
-        gate_up, down = (2 * shape.inner, width), (width, shape.inner)
-        if not shape.experts:
-            return Dense([draw.matrix(*gate_up)], draw.matrix(*down))
-        router, first, second = (draw.matrix(shape.experts, *s) for s in ((width,), gate_up, down))
-        return Experts(router, [first], second)
-
-    def layer() -> Layer:
-        return Layer(
-            attention_norm=draw.norm_weight(width),
-            qkv=[draw.matrix((shape.heads + 2 * shape.kv_heads) * dim, width)],
-            attention_out=draw.matrix(width, shape.heads * dim),
-            mlp_norm=draw.norm_weight(width),
-            mlp=mlp(),
-            mixer=Attention(draw.norm_weight(dim), draw.norm_weight(dim))
-            if shape.has_head_norms
-            else Attention(),
-        )
-
+    draw = Draw(shape.dtype)
     return Model(
-        embedding=draw.normal(shape.vocabulary, width),
-        layers=[layer() for _ in range(shape.layers)],
-        final_norm=draw.norm_weight(width),
-        unembedding=draw.matrix(shape.vocabulary, width),
-        rope=po.rope_cache(_POSITIONS, dim, theta=500000.0),
-        config=Config(shape.kv_heads, dim, 1e-6, _POSITIONS, (), shape.experts_per_token),
+        embedding=draw.normal(shape.vocabulary, shape.width),
+        layers=[shape.layer(draw, index) for index in range(shape.layers)],
+        final_norm=draw.norm_weight(shape.width),
+        unembedding=draw.matrix(shape.vocabulary, shape.width),
+        rope=po.rope_cache(_POSITIONS, shape.rotary_dim, theta=500000.0),
+        config=shape.config,
     )
 
 
-def in_int4(model: Model) -> tuple[Model, Model]:
-    """The model with its layers in groups of 128, and with those same values in floats."""
+def in_int4(model: Model) -> Model:
+    """The model with its layers in groups of 128."""
+    layers = jax.tree.map(lambda w: w if w.ndim == 1 else _quantize(w), model.layers)
+    return replace(model, layers=layers)
 
-    def packed(w: Array) -> Any:
-        return w if w.ndim == 1 else _quantize(w)
 
-    def unpacked(w: Array, held: Any) -> Array:
-        return w if w.ndim == 1 else _dequantize(held, w.dtype)
+def in_floats(model: Model) -> Model:
+    """The same values with no weight quantised."""
 
-    layers = jax.tree.map(packed, model.layers)
-    floats = jax.tree.map(unpacked, model.layers, layers)
-    return replace(model, layers=layers), replace(model, layers=floats)
+    def unpacked(w: Any) -> Array:
+        return _dequantize(w, model.embedding.dtype) if is_quantized(w) else w
+
+    return jax.tree.map(unpacked, model, is_leaf=is_quantized)
+
+
+def is_quantized(x: Any) -> bool:
+    return isinstance(x, po.MarlinWeight | po.FP8Weight | po.MXFP4Array)
 
 
 _quantize = jax.jit(lambda w: po.MarlinWeight.quantize(w.T, bits=4, group_size=128))
-_dequantize = jax.jit(lambda w, dtype: w.dequantize(dtype).T, static_argnums=1)
+
+
+@partial(jax.jit, static_argnums=1)
+def _dequantize(w: Any, dtype: DTypeLike) -> Array:
+    return w.dequantize(dtype).T if isinstance(w, po.MarlinWeight) else w.dequantize(dtype)
 
 
 def encoder(shape: Shape) -> modernbert.Model:

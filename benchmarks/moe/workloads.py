@@ -1,23 +1,29 @@
-"""DeepSeek-V3's router, and a layer of Qwen3-30B-A3B's experts."""
+"""DeepSeek-V3's router, and layers of experts: Qwen3-30B-A3B's, gpt-oss-20b's and others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pallas_ops as po
 from benchmarks.moe import xla
-from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, is_within, on_sm80
-from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
+from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, fixed, is_within, on_sm80
+from pallas_ops.check.case import BF16, F32, Case, Inputs
 from pallas_ops.gemm.cases import fp8, grouped, int4, mxfp4
 from pallas_ops.moe import cases
 
-SGLANG = "SGLang"
+SGLANG, HUMMING = "SGLang", "Humming"
 _ROUTED, _K = 256, 8
-_FORMATS: dict[str, Callable[..., Any]] = {"int4": int4, "FP8 blocks": fp8, "MXFP4": mxfp4}
+_FORMATS: dict[str, Callable[..., Any]] = {
+    "int4": int4,
+    "FP8 blocks": fp8,
+    "W8A8": fp8,
+    "MXFP4": mxfp4,
+}
 
 
 class Layer(NamedTuple):
@@ -28,6 +34,7 @@ class Layer(NamedTuple):
 
 
 QWEN3 = _EXPERTS, _, _WIDTH, _INNER = Layer(128, _K, 2048, 768)
+_GPT_OSS = Layer(32, 4, 2880, 2880)
 
 
 def _sglang(function: str, **options: Any) -> list[Peer]:
@@ -38,13 +45,13 @@ def _form(function: Callable[..., Any], **options: Any) -> Form:
     return Form(lambda inputs: function(**inputs, **options))
 
 
-def _choices(tokens: int, experts: int) -> np.ndarray:
+def _choices(tokens: int, experts: int, k: int = _K) -> np.ndarray:
     """Every set of experts is as likely as any other."""
-    return np.random.default_rng(0).random((tokens, experts)).argsort()[:, :_K]
+    return np.random.default_rng(0).random((tokens, experts)).argsort()[:, :k]
 
 
-def _ids(tokens: int, experts: int) -> Inputs:
-    return {"ids": Random((tokens, _K), jnp.int32, lambda rng, size: _choices(tokens, experts))}
+def _ids(tokens: int, experts: int, k: int = _K) -> Inputs:
+    return {"ids": fixed(_choices(tokens, experts, k))}
 
 
 def _router(tokens: int, dtype: Any, targets: Any) -> OpWorkload:
@@ -85,7 +92,7 @@ def _grouped_matmul(rows: int) -> OpWorkload:
 
 
 def layer_arguments(tokens: int, layer: Layer = QWEN3) -> Inputs:
-    return cases.routed(tokens, *layer) | _ids(tokens, layer.experts)
+    return cases.routed(tokens, *layer) | _ids(tokens, layer.experts, layer.k)
 
 
 def _layer(tokens: int, targets: Any) -> OpWorkload:
@@ -96,13 +103,44 @@ def _layer(tokens: int, targets: Any) -> OpWorkload:
     return OpWorkload(case, tokens, targets, forms, peers, moved, reference=None)
 
 
-def _quantised(name: str, stored: Callable[..., Any], tokens: int, **options: Any) -> OpWorkload:
-    stacks = options | {
-        "gate_up": stored(_EXPERTS, 2 * _INNER, _WIDTH),
-        "down": stored(_EXPERTS, _WIDTH, _INNER),
-    }
-    case = Case(po.fused_moe, f"{tokens}, {name}", lambda rows: layer_arguments(rows) | stacks)
-    return OpWorkload(case, tokens, reference=None)
+def _quantised(tokens: int, name: str, layer: Layer, label: str = "") -> OpWorkload:
+    """With FP8 weights the peers round the tokens too, which only W8A8 does on our side."""
+    block, is_w8a8, stored = 32 if name == "MXFP4" else 128, name == "W8A8", _FORMATS[name]
+    experts, k, width, inner = *layer[:2], *(n + -n % block for n in layer[2:])
+    stacks = {"gate_up": stored(experts, 2 * inner, width), "down": stored(experts, width, inner)}
+
+    def arguments(rows: int) -> Inputs:
+        own = layer_arguments(rows, Layer(experts, k, width, inner))
+        return own | stacks | {"quantize_input": is_w8a8}
+
+    def is_right(contender: str, *others: Any) -> bool:
+        is_rounded = stored is fp8 and contender in (HUMMING, SGLANG)
+        return is_within(0.06 if is_rounded else 0.02 if is_w8a8 else 0.01)(contender, *others)
+
+    peers = {HUMMING: [Peer("humming", "humming", "fused_moe")]}
+    peers |= {SGLANG: _sglang("fused_moe")} if stored is fp8 else {}
+    peers = {} if name == "FP8 blocks" and tokens > 16 else peers
+    case = Case(po.fused_moe, f"{tokens}, {name}{label}", arguments)
+    each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(case.types(1))) // experts
+    return OpWorkload(
+        case,
+        tokens,
+        dict.fromkeys(peers, (1.1 if tokens <= 16 else 1) * (0.9 if "drawn" in label else 1)),
+        peers=[peer for [peer] in peers.values()],
+        bytes_moved=len(np.unique(_choices(tokens, experts, k))) * each,
+        is_right=is_right,
+        reference=None,
+    )
+
+
+def _drawn() -> Iterator[OpWorkload]:
+    """Layers that the rules for tiles were not tuned on."""
+    rng = np.random.default_rng(1)
+    for tokens, name in (1, "MXFP4"), (16, "int4"), (4096, "W8A8"), (4096, "int4"):
+        sizes = [16, 32, 64, 96], [2, 4, 6], range(1024, 4097, 256), range(512, 2049, 128)
+        layer = Layer(*(int(rng.choice(size)) for size in sizes))
+        label = f", drawn, {layer.k} of {layer.experts}, {layer.width} x {layer.inner}"
+        yield _quantised(tokens, name, layer, label)
 
 
 WORKLOADS = (
@@ -118,10 +156,12 @@ WORKLOADS = (
     _layer(16, {COPY: 0.9, SGLANG: 1}),
     _layer(512, {}),
     _layer(4096, {SGLANG: 1.4}),
-    *(_quantised(*kind, tokens) for kind in _FORMATS.items() for tokens in (1, 16, 4096)),
     *(
-        replace(_quantised("W8A8", fp8, tokens, quantize_input=True), is_right=is_within(0.02))
+        _quantised(tokens, name, *layer)
+        for layer in [(QWEN3, ""), (_GPT_OSS, ", gpt-oss")]
+        for name in _FORMATS
         for tokens in (1, 16, 4096)
     ),
+    *_drawn(),
     on_sm80(replace(_layer(16, {}), forms={}, peers=()), {COPY: 0.8}),
 )

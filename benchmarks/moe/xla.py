@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_ops.references.activation import silu_and_mul
+from pallas_ops.references.activation import gated_unit, silu_and_mul
 
 
 @jax.jit
@@ -21,6 +21,16 @@ def router_gemm(x: Array, weight: Array) -> Array:
 def topk_softmax(logits: Array, k: int) -> tuple[Array, Array]:
     best, ids = lax.top_k(logits, k)
     return jax.nn.softmax(best), ids
+
+
+def grouped_topk(logits: Array, k: int, bias: Array, groups: int, kept: int) -> tuple[Array, Array]:
+    scores = jax.nn.sigmoid(logits)
+    ranks = (scores + bias).reshape(len(scores), groups, -1)
+    by_group = lax.top_k(ranks, 2)[0].sum(-1, keepdims=True)
+    is_kept = (by_group.mT > by_group).sum(-1, keepdims=True) < kept
+    _, ids = lax.top_k(jnp.where(is_kept, ranks, -jnp.inf).reshape(scores.shape), k)
+    weights = jnp.take_along_axis(scores, ids, 1)
+    return weights / weights.sum(1, keepdims=True), ids
 
 
 @partial(jax.jit, static_argnums=1)
@@ -57,6 +67,14 @@ def gathered_layer(x: Array, weights: Array, ids: Array, gate_up: Array, down: A
     wide = partial(lax.convert_element_type, new_dtype=jnp.float32)
     hidden = silu_and_mul((wide(gate_up[ids]) * wide(x)[:, None, None]).sum(-1), None)
     y = (wide(down[ids]) * hidden[:, :, None]).sum(-1)
+    return (y * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def gpt_oss_layer(x: Array, weights: Array, ids: Array, *stacks: Array) -> Array:
+    """As `gathered_layer`, with biases after the two matrices, and gpt-oss's activation."""
+    gate_up, down, gate_up_bias, down_bias = (stack[ids].astype(jnp.float32) for stack in stacks)
+    gate, up = jnp.split((gate_up * x[:, None, None]).sum(-1) + gate_up_bias, 2, -1)
+    y = (down * gated_unit(gate, up, "gpt_oss", None)[:, :, None]).sum(-1) + down_bias
     return (y * weights[..., None]).sum(1).astype(x.dtype)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import torch
 
 import pallas_ops as po
+from benchmarks.ops import Rival
 from benchmarks.runner import Call, Calls
 
 
@@ -36,14 +37,19 @@ def finished(function: Callable[..., Any], /, *arguments: Any, **options: Any) -
     return call
 
 
-def int4_matmul(x: jax.Array, weight_of: Callable[..., po.MarlinWeight], **arrays: Any) -> Calls:
-    """A group's largest weight in magnitude is 8 steps, which gives back its codes."""
-    weight = weight_of(**arrays)
-    size = weight.group_size or x.shape[1]
-    groups = weight.dequantize(jnp.float32).T.reshape(weight.shape[1], -1, size)
+@jax.jit
+def int4_codes(weight: po.MarlinWeight) -> tuple[jax.Array, jax.Array]:
+    """Returns `[..., N, K / 2, 2]` codes and their scales. A group's largest weight is 8 steps."""
+    floats = weight.dequantize(jnp.float32).mT
+    groups = floats.reshape(*floats.shape[:-1], -1, weight.group_size or floats.shape[-1])
     scales = jnp.abs(groups).max(-1) / 8
     codes = (jnp.round(groups / scales[..., None]) + 8).clip(0, 15).astype(jnp.uint8)
-    pairs = codes.reshape(len(codes), -1, 2)
+    return codes.reshape(*floats.shape[:-1], -1, 2), scales
+
+
+def int4_matmul(x: jax.Array, weight_of: Callable[..., po.MarlinWeight], **arrays: Any) -> Calls:
+    pairs, scales = int4_codes(weight_of(**arrays))
+    size = x.shape[1] // scales.shape[1]
     table = jnp.stack([scales.T, jnp.zeros_like(scales.T)], -1).astype(x.dtype)
     tokens, packed, table = tensors((x, pairs[..., 0] << 4 | pairs[..., 1], table))
     repacked = torch._convert_weight_to_int4pack(packed, 8)
@@ -97,6 +103,6 @@ def _with_gradients(function: Callable[..., Any], primals: Any, dy: jax.Array) -
 
     def both() -> list[Any]:
         y = function(*primals)
-        return [x.contiguous() for x in (y.detach(), *torch.autograd.grad(y, primals, cotangent))]
+        return [y.detach(), *torch.autograd.grad(y, primals, cotangent)]
 
-    return finished(both)
+    return Rival(finished(both), lambda results: [x.contiguous() for x in results])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_ops as po
-from benchmarks.ops import XLA, Form, OpWorkload, Peer, is_close, least_bytes, unchanged
+from benchmarks.ops import COPY, XLA, Form, OpWorkload, Peer, is_close, least_bytes, unchanged
 from benchmarks.runner import BASELINE, OURS
 from benchmarks.sampling import xla
 from pallas_ops.check.case import BF16, F32, Case, Inputs, Random
@@ -32,6 +32,21 @@ def _likely_drafts(inputs: Inputs) -> Inputs:
     return inputs
 
 
+def _rejections(rows: int) -> np.ndarray:
+    """Where each chain stops. One in five keeps all its drafts."""
+    return (np.arange(rows) + 2) % (DRAFTS + 1)
+
+
+def _with_rejections(inputs: Inputs) -> Inputs:
+    """The draft gives its token 0.9 and the target two thirds, so a uniform of 0.9 rejects it."""
+    stops = _rejections(len(inputs["uniform"]))[:, None] == np.arange(DRAFTS + 1)
+    inputs = _likely_drafts(inputs) | {"uniform": np.where(stops, 0.9, 0.1).astype(F32)}
+    drafts = inputs["candidates"][:, 1:, None]
+    np.put_along_axis(inputs["draft_probs"], drafts, 3, -1)
+    inputs["draft_probs"] /= inputs["draft_probs"].sum(-1, keepdims=True)
+    return inputs
+
+
 def _is_plausible(case: Case, name: str, inputs: Inputs, results: Any, wanted: Any) -> bool:
     """Other contenders draw their own random numbers, so their tokens only have to be possible."""
     got, want = results[0], wanted[0]
@@ -48,6 +63,9 @@ def _is_plausible(case: Case, name: str, inputs: Inputs, results: Any, wanted: A
     if case.op in (po.verify_chain_sampling, po.verify_chain_rejection):
         is_accepted = got[:, 1:] >= 0
         return bool((got[:, :-1] == inputs["candidates"][:, 1:])[is_accepted].all())
+    if case.op is po.verify_tree_sampling:
+        is_accepted = want[:, 1:] >= 0
+        return np.array_equal(got < 0, want < 0) and bool((got == want)[:, :-1][is_accepted].all())
     return np.array_equal(got, want)
 
 
@@ -64,7 +82,7 @@ def _at_each_batch(
         yield OpWorkload(
             replace(case, label=f"{case.label}, batch {batch}".removeprefix(", ")),
             batch,
-            {XLA: speedups[batch]} if speedups else {},
+            {XLA: speedups[batch]} if batch in speedups else {},
             {names[name]: form(function) for name, function in forms.items()},
             [Peer("flashinfer", "flashinfer", "contenders", {"op": case.op.__name__})],
             adjust=_likely_drafts
@@ -108,29 +126,33 @@ _top_k = partial(_filtering, label="top-k 50, top-p 0.9", top_k=50, top_p=0.9)
 
 
 def _for_servers(size: int) -> Iterator[OpWorkload]:
-    """Each is to beat XLA three times over at batch 64, unless it is near the speed of a copy."""
-    table: list[tuple[Any, str, Callable[[int], Inputs], Any]] = [
-        (
-            po.apply_penalties,
-            "",
-            lambda n: cases.penalised(n, size, F32, (2048, 512)),
-            xla.PENALTIES,
-        ),
-        (po.token_logprobs, "", lambda n: cases.scored(n, size), xla.LOGPROBS),
-        (po.token_logprobs, ", top 20", lambda n: cases.scored(n, size, top=20), xla.LOGPROBS),
-        (
-            po.verify_chain_rejection,
-            "",
-            lambda n: cases.drafted(n, DRAFTS + 1, size),
-            xla.REJECTION,
-        ),
-        (po.verify_tree_sampling, ", 16 nodes", lambda n: cases.trees(n, 16, size), {}),
-    ]
-    for op, label, arguments, forms in table:
-        case = Case(op, f"{size}{label}", arguments, "cuda")
-        for workload in _at_each_batch(case, forms, {1: 1, 64: 3}):
-            moved = least_bytes(case, workload.rows) if "logits" in case.types(1) else None
-            yield replace(workload, peers=(), bytes_moved=moved)
+    """At batch 64 the plain calls are held to a copy, as a third of XLA's time is less."""
+
+    def rows(op: Any, label: str, arguments: Any, forms: Any) -> Iterator[OpWorkload]:
+        is_near_copy = not label
+        for row in _at_each_batch(Case(op, f"{size}{label}", arguments, "cuda"), forms):
+            rivals = {XLA, *(name.partition(",")[0] for name in row.forms)}
+            targets: Any = dict.fromkeys(rivals, 1 if row.rows == 1 else 3)
+            targets = {COPY: 0.85} if is_near_copy and row.rows > 1 else targets
+            moved = 4 * size * row.rows
+            if op is po.verify_chain_rejection:
+                row = replace(row, adjust=_with_rejections)
+                moved += 4 * size * int((_rejections(row.rows) < DRAFTS).sum())
+            elif "logits" in row.case.types(1):
+                moved = least_bytes(row.case, row.rows)
+            yield replace(row, targets=targets, peers=(), bytes_moved=moved)
+
+    penalised = partial(cases.penalised, vocabulary=size, dtype=F32, history=(2048, 512))
+    scored, trees = (
+        partial(cases.scored, vocabulary=size),
+        partial(cases.trees, nodes=16, vocabulary=size),
+    )
+    drafted = partial(cases.drafted, length=DRAFTS + 1, vocabulary=size)
+    yield from rows(po.apply_penalties, "", penalised, xla.PENALTIES)
+    yield from rows(po.token_logprobs, "", scored, xla.LOGPROBS)
+    yield from rows(po.token_logprobs, ", top 20", partial(scored, top=20), xla.LOGPROBS)
+    yield from rows(po.verify_chain_rejection, "", drafted, xla.REJECTION)
+    yield from rows(po.verify_tree_sampling, ", 16 nodes", trees, xla.TREE)
 
 
 WORKLOADS = (

@@ -91,6 +91,32 @@ def _verify_by_rejection(
     return jnp.where(position < n[:, None], jnp.roll(candidates, -1, 1), last), n
 
 
+def _verify_tree(
+    draw: Callable[[Array, Array], Array],
+    candidates: Array,
+    parents: Array,
+    target_probs: Array,
+    uniform: Array,
+    uniform_final: Array,
+    threshold_acc: float,
+) -> tuple[Array, Array]:
+    """Parents come first and siblings in order, so one unrolled sweep walks the tree."""
+    rows, nodes = jnp.arange(len(parents))[:, None], jnp.arange(parents.shape[1])
+    is_draft = (parents >= 0) & (candidates >= 0)
+    own = target_probs[rows, parents, candidates] * is_draft
+    is_tried_first = (parents[..., None] == parents[:, None]) & (nodes <= nodes[:, None])
+    so_far = (own[:, None] * is_tried_first).sum(-1)
+    passes = (own > 0) & (uniform[rows, parents] < so_far / threshold_acc)
+    last, n, tokens = 0 * rows, 0 * rows, jnp.full_like(candidates, -1)
+    for node in range(1, len(nodes)):
+        is_taken = (parents[:, node, None] == last) & passes[:, node, None]
+        tokens = jnp.where(is_taken & (nodes == n), candidates[:, node, None], tokens)
+        last, n = jnp.where(is_taken, node, last), n + is_taken
+    rejected = jnp.where(is_draft & (parents == last), candidates, target_probs.shape[2])
+    residual = target_probs[rows[:, 0], last[:, 0]].at[rows, rejected].set(0, mode="drop")
+    return jnp.where(nodes == n, draw(residual, uniform_final)[:, None], tokens), n[:, 0]
+
+
 def _penalise_in_place(
     logits: Array, prompt_tokens: Array, output_tokens: Array, **settings: Array
 ) -> Array:
@@ -145,16 +171,11 @@ def _probs_top_k(find: Any, logits: Array, top_k: int, top_p: float) -> Array:
     return jnp.zeros(logits.shape).at[jnp.arange(len(logits))[:, None], tokens].set(probs)
 
 
-CHAIN = {
-    "cumsum": partial(_verify_chain, _inverse_cdf),
-    "Gumbel": partial(_verify_chain, _gumbel),
-    TWO_LEVEL: partial(_verify_chain, _two_level_inverse_cdf),
-}
-REJECTION = {
-    "cumsum": partial(_verify_by_rejection, _inverse_cdf),
-    "Gumbel": partial(_verify_by_rejection, _gumbel),
-    TWO_LEVEL: partial(_verify_by_rejection, _two_level_inverse_cdf),
-}
+_DRAWS = {"cumsum": _inverse_cdf, "Gumbel": _gumbel, TWO_LEVEL: _two_level_inverse_cdf}
+CHAIN, REJECTION, TREE = (
+    {name: partial(verify, draw) for name, draw in _DRAWS.items()}
+    for verify in (_verify_chain, _verify_by_rejection, _verify_tree)
+)
 PENALTIES = {"scatter": _penalise_in_place}
 LOGPROBS = {"top_k": partial(_logprobs, lax.top_k), TWO_LEVEL: partial(_logprobs, _two_level_top_k)}
 SAMPLE_TOP_K = {

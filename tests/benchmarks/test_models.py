@@ -9,18 +9,27 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
+from benchmarks import runner, timing
 from benchmarks.finetune import workloads as finetune
+from benchmarks.models.families import DeepSeek, GptOss, Qwen35
 from benchmarks.models.plain import Form
 from benchmarks.models.tasks import Decode, Encode, Finetune, Prefill, abstract
 from benchmarks.models.weights import Shape
 from benchmarks.models.workloads import PLAIN, WORKLOADS, check_agreement
 from benchmarks.moe import xla
 from benchmarks.runner import OURS
+from benchmarks.serving.workloads import ServingWorkload
+from examples.serving.engine import Limits
 from tests.support import instructions
 
 DENSE = Shape(2, 32, 16, 4, 2, 8, 50, dtype=jnp.float32)
 EXPERTS = replace(DENSE, experts=4, experts_per_token=2, has_head_norms=True)
 ENCODER = replace(DENSE, kv_heads=4, window=2)
+GPT_OSS = GptOss(2, 32, 32, 4, 2, 8, 50, 4, 2, window=5, dtype=jnp.float32)
+DEEPSEEK = DeepSeek(
+    1, 32, 16, 4, 1, 8, 50, 8, 2, dtype=jnp.float32, query_rank=24, rank=16, groups=(4, 2)
+)
+QWEN35 = Qwen35(2, 32, 16, 4, 2, 8, 50, 4, 2, dtype=jnp.float32, key_heads=1, key_dim=8)
 FORMS = {PLAIN: Form("xla")}
 
 
@@ -35,15 +44,34 @@ FORMS = {PLAIN: Form("xla")}
         (ENCODER, Encode((9, 1, 4)), Form("xla")),
         (ENCODER, Encode((9, 1, 4)), Form("xla", packs=True)),
         (DENSE, Finetune(2, 6), Form("xla")),
+        (GPT_OSS, Decode(1, 15, steps=2), Form("xla")),
+        (DEEPSEEK, Decode(2, 15, steps=2), Form("xla")),
+        (DEEPSEEK, Prefill(20), Form("xla")),
+        (QWEN35, Decode(2, 15, steps=2), Form("xla")),
+        (QWEN35, Prefill(20), Form("xla")),
     ],
-    ids=["int4", "decode", "ragged", "gathered", "padded", "encode", "packed", "LoRA"],
+    ids=[
+        *("int4", "decode", "ragged", "gathered", "padded", "encode", "packed", "LoRA", "gpt-oss"),
+        *("deepseek decode", "deepseek prefill", "qwen3.5 decode", "qwen3.5 prefill"),
+    ],
 )
 def test_plain_jax_computes_what_we_do(shape, task, form):
     ours, plain = task.programs(shape, {PLAIN: form}).values()
     every = ... if isinstance(task, Decode) else plain.comparable
     call = ours.bind()
     np.testing.assert_allclose(call(), plain.bind()()[every], atol=1e-4, rtol=0)
-    np.testing.assert_array_equal(call(), call())
+    if shape is not QWEN35:  # Its states move on.
+        np.testing.assert_array_equal(call(), call())
+
+
+def test_both_loops_agree_and_serve_without_compiling(monkeypatch):
+    monkeypatch.setattr(timing, "trace_kernels", lambda call: [("step", call())])
+    workload = ServingWorkload(
+        "tiny", replace(DENSE, layers=1), (20, 3), Limits(8, 8, 16), Form("xla")
+    )
+    [record] = runner.run([workload])
+    assert "failed" not in record
+    assert record["us"].keys() == {OURS, PLAIN}
 
 
 def test_a_model_that_differs_is_not_timed():

@@ -4,6 +4,7 @@ import itertools
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from benchmarks.suites import SUITES
 from pallas_ops.check.case import Case
 from pallas_ops.norm.cases import rms
 from pallas_ops.rope.cases import cached
+from tests.support import assert_agree, random
 
 NORM = Case(po.rms_norm, "64", partial(rms, width=64))
 
@@ -94,7 +96,21 @@ def test_another_checkout_is_timed_beside_this_one(tmp_path, monkeypatch):
     assert BASELINE not in report.table(results, with_baseline=False)
 
 
-@pytest.mark.parametrize("suite", sorted(SUITES.keys() - {"models", "finetune"}))
+def test_a_model_calls_an_older_version_with_the_arguments_that_it_has():
+    def linear(x, weight, *, norm=None, eps=1e-6, gated=False, residual=None):
+        assert isinstance(weight, jax.Array)
+        return po.linear(x, weight, norm=norm, eps=eps, gated=gated, residual=residual)
+
+    older = baseline.called_as_today(SimpleNamespace(**vars(po) | {"linear": linear}))
+    x, w, norm = random(2, 32), jnp.asarray(random(8, 32)), random(32)
+    options = {"norm": norm, "eps": 0.5, "bias": None, "norm_offset": 0.0, "quantize_input": False}
+    for weight in w, po.MarlinWeight.quantize(w.T, bits=4, group_size=32):
+        assert_agree(older.linear(x, weight, **options), po.linear(x, weight, **options))
+    with pytest.raises(TypeError, match="norm_offset"):
+        older.linear(x, w, norm=norm, norm_offset=1.0)
+
+
+@pytest.mark.parametrize("suite", sorted(SUITES.keys() - {"models", "serving", "finetune"}))
 def test_every_form_traces_at_its_real_size(suite):
     assert len({str(workload) for workload in SUITES[suite]}) == len(SUITES[suite])
     for workload in SUITES[suite]:
@@ -103,3 +119,19 @@ def test_every_form_traces_at_its_real_size(suite):
             prepared = jax.eval_shape(form.prepare, types)
             if not any(word in name.lower() for word in ("cudnn", "tokamax", "triton")):
                 assert jax.tree.leaves(jax.eval_shape(form.function, prepared))
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [x for x in SUITES["sampling"] if x.rows == 1 and "262144" not in str(x)],
+    ids=str,
+)
+def test_the_samplers_baselines_pass_their_check(workload):
+    """One that failed it would go untimed, and flatter our kernel."""
+    programs = workload.programs(None)
+    compiled = {name: lower().compile() for name, lower in programs.items() if name != OURS}
+    calls = workload.calls(compiled)
+    check = workload.checker(compiled, calls)
+    assert workload.reference in calls
+    for name in calls:
+        check(name)

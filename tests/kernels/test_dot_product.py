@@ -7,12 +7,11 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16
 from pallas_ops.check.compare import error_of_averages
-from tests.support import random
+from tests.support import import_nnx, random
 
 KERNEL, IS_SLOW_TO_INTERPRET = "pallas and sm80", True
 LENGTHS = {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([7, 12])}
@@ -69,11 +68,13 @@ def test_no_batch_axis_a_traced_scale_and_cudnn():
 
 @pytest.mark.filterwarnings("ignore::pallas_ops.FallbackWarning")
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_flax_layers_give_the_same_with_it(dropout):
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_flax_layers_give_the_same_with_it(api, dropout):
     x, mask = random(2, 6, 16), nn.make_attention_mask(*[random(2, 6) > -0.5] * 2)
     settings = {"num_heads": 2, "dropout_rate": dropout, "deterministic": False}
 
     def in_nnx(**own):
+        nnx = import_nnx()
         layer = nnx.MultiHeadAttention(
             in_features=16, decode=False, rngs=nnx.Rngs(0), **settings, **own
         )
@@ -85,9 +86,9 @@ def test_flax_layers_give_the_same_with_it(dropout):
             keys, x, mask=mask
         )[0]
 
+    layer = in_nnx if api == "nnx" else in_linen
     with jax.default_matmul_precision("highest"):
-        for layer in in_nnx, in_linen:
-            close(layer(attention_fn=po.dot_product_attention), layer())
+        close(layer(attention_fn=po.dot_product_attention), layer())
 
 
 def test_a_mask_falls_back_and_says_so():

@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import pallas_ops as po
 from tests.checkpoints import gptq_tensors, random_layer
-from tests.support import QUANTIZERS, assert_same_bits, golden, random, relative_error, values
+from tests.support import (
+    QUANTIZERS,
+    assert_same_bits,
+    golden,
+    import_nnx,
+    random,
+    relative_error,
+    values,
+)
 
 pytestmark = pytest.mark.reference
 
@@ -176,29 +183,33 @@ def test_what_is_refused(message):
         REFUSED[message]()
 
 
-class Projection(nnx.Module):
-    def __init__(self, weight):
-        self.weight = nnx.Param(weight)
-
-    def __call__(self, x):
-        return po.linear(x, self.weight)
-
-
 def assert_same_weight(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_same_bits(got, want)
 
 
 @each_type
-def test_in_flax_and_orbax(quantize, tmp_path):
+def test_in_flax_serialization(quantize):
+    weight = quantize(W)
+    blank, stored = jax.tree.map(jnp.zeros_like, weight), flax.serialization.to_bytes({"w": weight})
+    assert_same_weight(flax.serialization.from_bytes({"w": blank}, stored)["w"], weight)
+
+
+@each_type
+def test_in_nnx_and_orbax(quantize, tmp_path):
+    nnx = import_nnx()
+
+    class Projection(nnx.Module):
+        def __init__(self, weight):
+            self.weight = nnx.Param(weight)
+
+        def __call__(self, x):
+            return po.linear(x, self.weight)
+
     weight, x = quantize(W), random(2, 128)
     blank = jax.tree.map(jnp.zeros_like, weight)
-    assert (
-        relative_error(nnx.jit(Projection.__call__)(Projection(weight), x), po.linear(x, weight))
-        < 1e-6
-    )
-    stored = flax.serialization.to_bytes({"w": weight})
-    assert_same_weight(flax.serialization.from_bytes({"w": blank}, stored)["w"], weight)
+    got = nnx.jit(Projection.__call__)(Projection(weight), x)
+    assert relative_error(got, po.linear(x, weight)) < 1e-6
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", nnx.state(Projection(weight)))
         checkpointer.wait_until_finished()

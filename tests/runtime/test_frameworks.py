@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import pallas_ops as po
-from tests.support import assert_agree, random
+from tests.support import assert_agree, import_nnx, random
 
 WIDTH, LAYERS = 64, 2
 X = jnp.asarray(random(2, WIDTH, dtype=jnp.bfloat16))
@@ -44,11 +43,16 @@ def assert_close(got, want):
     assert np.linalg.norm(np.float32(got) - want) < 0.007 * np.linalg.norm(want)
 
 
-class FlaxLayer(nnx.Module):
-    def __init__(self, w):
-        self.norm, self.up, self.down = nnx.Param(w.norm), nnx.data(w.up), nnx.data(w.down)
+def nnx_layer(w):
+    nnx = import_nnx()
 
-    __call__ = layer
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.norm, self.up, self.down = nnx.Param(w.norm), nnx.data(w.up), nnx.data(w.down)
+
+        __call__ = layer
+
+    return Layer()
 
 
 class EquinoxLayer(eqx.Module):
@@ -59,13 +63,15 @@ class EquinoxLayer(eqx.Module):
     __call__ = layer
 
 
-def flax_scan(stack):
+def nnx_scan(stack):
+    nnx = import_nnx()
+
     def forward(layers, x):
         return nnx.scan(lambda one, x: one(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
             layers, x
         )
 
-    return nnx.jit(forward), FlaxLayer(stack)
+    return nnx.jit(forward), nnx_layer(stack)
 
 
 def equinox_scan(stack):
@@ -87,7 +93,7 @@ def item(stack, index):
     return jax.tree.map(lambda x: jnp.asarray(x[index]), stack)
 
 
-@pytest.mark.parametrize("scan", [flax_scan, equinox_scan])
+@pytest.mark.parametrize("scan", [nnx_scan, equinox_scan])
 @pytest.mark.promotes
 def test_a_scan_over_stacked_modules(scan, stack, implementation):
     want = X
@@ -99,20 +105,31 @@ def test_a_scan_over_stacked_modules(scan, stack, implementation):
         assert [d.implementation for d in po.explain(forward, layers, X)] == [implementation] * 4
 
 
+def loss(module):
+    return module(X).sum(dtype=jnp.float32)
+
+
+def nnx_gradient(w):
+    nnx = import_nnx()
+    return nnx.jit(nnx.grad(loss))(nnx_layer(w)).norm[...]
+
+
+def equinox_gradient(w):
+    return eqx.filter_jit(eqx.filter_grad(loss))(EquinoxLayer(*w)).norm
+
+
+@pytest.mark.parametrize("gradient", [nnx_gradient, equinox_gradient])
 @pytest.mark.parametrize("where", ["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
-def test_the_gradient_of_a_module_s_norm(stack, where):
+def test_the_gradient_of_a_module_s_norm(stack, where, gradient):
     w = item(stack, 0)
     want = jax.jit(jax.grad(lambda norm: in_plain_jax(norm, w, X).sum()))(w.norm)
-
-    def loss(module):
-        return module(X).sum(dtype=jnp.float32)
-
     with po.implementation(where):
-        assert_close(nnx.jit(nnx.grad(loss))(FlaxLayer(w)).norm[...], want)
-        assert_close(eqx.filter_jit(eqx.filter_grad(loss))(EquinoxLayer(*w)).norm, want)
+        assert_close(gradient(w), want)
 
 
-def test_a_flax_module_that_keeps_a_cache(implementation):
+def test_an_nnx_module_that_keeps_a_cache(implementation):
+    nnx = import_nnx()
+
     class Cached(nnx.Module):
         def __init__(self):
             self.keys, self.values = (nnx.Cache(jnp.zeros((4, 1, WIDTH))) for _ in "kv")

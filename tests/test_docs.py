@@ -51,7 +51,7 @@ def test_the_benchmark_page_is_generated_from_the_results():
 
 
 def test_every_op_is_benchmarked():
-    of_several_ops = "models", "finetune", "gradients"
+    of_several_ops = "models", "serving", "finetune", "gradients"
     suites = [suite for name, suite in SUITES.items() if name not in of_several_ops]
     timed = {workload.case.op for suite in suites for workload in suite}
     assert timed == {case.op for case in CASES}

@@ -4,10 +4,10 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from examples.blocks.common import (
     static,
 )
 from examples.blocks.mlp import Dense, Experts
+from examples.blocks.record import Record
 
 
 class Adapted(NamedTuple):
@@ -39,7 +40,7 @@ class Adapted(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Layer:
+class Layer(Record):
     """A mixer and an MLP, each after a norm and added to the residual.
 
     Attributes:
@@ -60,6 +61,21 @@ class Layer:
     after_attention: Array | None = None
     after_mlp: Array | None = None
     is_local: bool = static(default=False)
+
+    _fields = "attention_norm", "qkv", "attention_out", "mlp_norm", "mlp", "q_norm", "k_norm"
+
+    @property
+    def q_norm(self) -> Array | None:
+        return getattr(self.mixer, "q_norm", None)
+
+    @property
+    def k_norm(self) -> Array | None:
+        return getattr(self.mixer, "k_norm", None)
+
+    def _replace(self, **changes: Any) -> Self:
+        norms = {name: changes.pop(name) for name in ("q_norm", "k_norm") if name in changes}
+        mixer = changes.pop("mixer", self.mixer)
+        return replace(self, mixer=replace(mixer, **norms), **changes)
 
     def __call__(
         self, config: Config, batch: Batch, rope: Array, x: Array, state: State

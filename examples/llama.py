@@ -1,5 +1,6 @@
 """The decoder in Llama's terms, for programs that import it from here."""
 
+from abc import ABC
 from typing import Any
 
 from jax import Array
@@ -28,18 +29,24 @@ __all__ = [
 ]
 
 
-def Layer(
-    attention_norm: Array,
-    qkv: list[Matrix],
-    attention_out: Matrix,
-    mlp_norm: Array,
-    mlp: Dense | Experts,
-    q_norm: Array | None = None,
-    k_norm: Array | None = None,
-) -> decoder.Layer:
-    """A layer whose mixer is grouped-query attention."""
-    mixer = Attention(q_norm, k_norm)
-    return decoder.Layer(attention_norm, qkv, mixer, attention_out, mlp_norm, mlp)
+class Layer(ABC):  # noqa: B024
+    """Makes a `decoder.Layer` whose mixer is grouped-query attention, and matches any layer."""
+
+    def __new__(
+        cls,
+        attention_norm: Array,
+        qkv: list[Matrix],
+        attention_out: Matrix,
+        mlp_norm: Array,
+        mlp: Dense | Experts,
+        q_norm: Array | None = None,
+        k_norm: Array | None = None,
+    ) -> Any:
+        mixer = Attention(q_norm, k_norm)
+        return decoder.Layer(attention_norm, qkv, mixer, attention_out, mlp_norm, mlp)
+
+
+Layer.register(decoder.Layer)
 
 
 def linear(x: Array, w: Matrix, norm: Array | None = None, eps: float = 0, **ending: Any) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from examples import llama
+from examples import checkpoint, llama
 from pallas_ops.mosaic.tile import Tile
 from tests.support import GOLDEN, random, relative_error
 
@@ -56,6 +56,28 @@ def test_a_llama_that_is_put_together_by_hand(experts):
     else:
         x += po.silu_and_mul(normed @ gate_up.T) @ down.T
     assert relative_error(got, po.rms_norm(x, ones)) < 1e-5
+
+
+@pytest.mark.parametrize("model", ["qwen2", "qwen3_5_moe"])
+def test_a_loaded_layer_is_used_as_a_named_tuple(model):
+    layer = checkpoint.load_model(GOLDEN / "models" / model, jnp.float32).layers[-1]
+    assert isinstance(layer, llama.Layer)
+    _, qkv, _, _, mlp, q_norm, _ = layer
+    assert qkv is layer.qkv is layer[1]
+    assert len(layer) == 7
+    assert q_norm is layer.q_norm is layer.mixer.q_norm
+    *_, gate_up, down = mlp
+    assert gate_up is mlp.gate_up
+    assert down is mlp._asdict()["down"]
+    joined = gate_up[0] if isinstance(mlp, llama.Dense) else gate_up
+    assert joined.shape == (*down.shape[:-2], 2 * down.shape[-1], down.shape[-2])
+
+    ones = jnp.ones(8)
+    new = layer._replace(k_norm=ones, mlp=mlp._replace(down=-down))
+    assert new.mixer.k_norm is ones
+    assert new.q_norm is q_norm
+    assert new.qkv_bias is layer.qkv_bias
+    np.testing.assert_array_equal(new.mlp.down, -down)
 
 
 def test_a_tile_s_last_sweep_steps_back():

@@ -100,9 +100,9 @@ def _feed_forward(form: Form, config: Config, mlp: Any, x: Array) -> Array:
         )
     if mlp.down_bias is not None:
         return xla.gpt_oss_layer(
-            x, weights, ids, *mlp.gate_up, mlp.down, *mlp.gate_up_bias, mlp.down_bias
+            x, weights, ids, mlp.gate_up, mlp.down, *mlp.gate_up_bias, mlp.down_bias
         )
-    y = form.experts(x, weights, ids, mlp.gate_up[0], mlp.down)
+    y = form.experts(x, weights, ids, mlp.gate_up, mlp.down)
     if mlp.shared is None:
         return y
     gate = 1 if mlp.shared_gate is None else jax.nn.sigmoid(x @ mlp.shared_gate)[:, None]

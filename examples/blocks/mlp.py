@@ -1,6 +1,5 @@
 """Feed-forward blocks: a gated MLP, and a mixture of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from jax import Array
 
 import pallas_ops as po
 from examples.blocks.common import Config, Matrix, static
+from examples.blocks.record import Record
 
 
 def _one_or_pair(parts: Any) -> Any:
@@ -19,12 +19,14 @@ def _one_or_pair(parts: Any) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Dense:
+class Dense(Record):
     """`gate_up` is one joined matrix, or the two."""
 
     gate_up: list[Matrix]
     down: Matrix
     activation: str = static(default="silu")
+
+    _fields = "gate_up", "down"
 
     def __call__(
         self, config: Config, x: Array, norm: Array | None, residual: Array | None
@@ -36,17 +38,18 @@ class Dense:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Experts:
+class Experts(Record):
     """Stacked experts, and one that every token may also go through.
 
     Attributes:
+      gate_up: One joined stack, or a list of the two. A list of one is unwrapped.
       logit_bias: It is added to the router's logits.
       rank_bias: With this, routing is DeepSeek's sigmoid, among `groups` of (all, kept).
       shared_gate: The weight of a sigmoid that scales the shared expert's result.
     """
 
     router: Array
-    gate_up: list[Matrix]
+    gate_up: Matrix | list[Matrix]
     down: Matrix
     gate_up_bias: list[Array] | None = None
     down_bias: Array | None = None
@@ -59,9 +62,11 @@ class Experts:
     activation: str = static(default="silu")
     limit: float | None = static(default=None)
 
-    def __iter__(self) -> Iterator[Any]:
-        """It unpacks as the router and the two weights that `po.fused_moe` takes."""
-        return iter((self.router, _one_or_pair(self.gate_up), self.down))
+    _fields = "router", "gate_up", "down"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.gate_up, list) and len(self.gate_up) == 1:
+            object.__setattr__(self, "gate_up", self.gate_up[0])
 
     def __call__(self, config: Config, x: Array, norm: Array, residual: Array | None) -> Array:
         x = config.norm(x, norm)

@@ -136,7 +136,8 @@ def test_the_example_s_serving_step_on_eight_h100s(experts, h100s):
     def unjoined():
         model = weights.decoder(weights.Shape(1, 1024, 2048, 16, 8, 128, 1024, experts, 2))
         [layer] = model.layers
-        mlp = replace(layer.mlp, gate_up=jnp.split(layer.mlp.gate_up[0], 2, -2))
+        [joined] = jax.tree.leaves(layer.mlp.gate_up)
+        mlp = replace(layer.mlp, gate_up=jnp.split(joined, 2, -2))
         layer = replace(layer, qkv=jnp.split(layer.qkv[0], [2048, 3072]), mlp=mlp)
         return replace(model, layers=[layer], config=replace(model.config, mesh=mesh))
 

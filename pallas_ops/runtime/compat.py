@@ -77,41 +77,38 @@ def laid_out_like(array: Any, registers: Any, is_signed: bool | None) -> Any:
     return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=is_signed)
 
 
-def hold_until_copied(barriers: Any, index: Array) -> None:
-    """Keeps a barrier's phase from ending before the `cp.async` that each thread has started.
+def _on_a_barrier(emit: Callable[[Any], None]) -> Callable[[Any, Array], None]:
+    """Makes a function of `(barriers, index)` from one that emits instructions for that barrier.
 
     It is a primitive because `inline_mgpu` cannot be given a barrier.
     """
-    _hold_p.bind(barriers, index)
+    primitive = Primitive(emit.__name__)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
+
+    @mosaic_lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)
+    def lower(_: Any, barriers: Any, index: Any) -> tuple[()]:
+        emit(barriers[index.registers.item()])
+        return ()
+
+    def bind(barriers: Any, index: Array) -> None:
+        primitive.bind(barriers, index)
+
+    return bind
 
 
-_hold_p = Primitive("cp_async_mbarrier_arrive")
-_hold_p.multiple_results = True
-_hold_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
+@_on_a_barrier
+def hold_until_copied(barrier: Any) -> None:
+    """Keeps a barrier's phase from ending before the `cp.async` that each thread has started."""
+    nvvm.cp_async_mbarrier_arrive(barrier.get_ptr())
 
 
-@mosaic_lowering.register_lowering_rule(_hold_p, mgpu.LoweringSemantics.Lane)
-def _lower_hold(_: Any, barriers: Any, index: Any) -> tuple[()]:
-    nvvm.cp_async_mbarrier_arrive(barriers[index.registers.item()].get_ptr())
-    return ()
-
-
-def arrive_by_warp(barriers: Any, index: Array) -> None:
+@_on_a_barrier
+def arrive_by_warp(barrier: Any) -> None:
     """Does what `barrier_arrive` does, with one lane arriving for its warp. It needs Hopper."""
-    _arrive_p.bind(barriers, index)
-
-
-_arrive_p = Primitive("mbarrier_arrive_by_warp")
-_arrive_p.multiple_results = True
-_arrive_p.def_effectful_abstract_eval(lambda *_: ((), {mosaic_core._memory_effect}))
-
-
-@mosaic_lowering.register_lowering_rule(_arrive_p, mgpu.LoweringSemantics.Lane)
-def _lower_arrive(_: Any, barriers: Any, index: Any) -> tuple[()]:
     mgpu.utils.warp_barrier()
     is_elected = mgpu.utils.single_thread_predicate(mgpu.utils.ThreadSubset.WARP)
-    barriers[index.registers.item()].arrive(arrival_count=32, predicate=is_elected)
-    return ()
+    barrier.arrive(arrival_count=32, predicate=is_elected)
 
 
 def tiled_layout(tiling: Any, warp_dims: Any, lane_dims: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -24,15 +25,14 @@ class Problem:
     """A call, with all its buckets taken as one: q, k and v are `[tokens, heads, D]`.
 
     Attributes:
-      offsets: What the `sequences` come from, if they are packed.
+      bounds: The offsets of packed sequences, or padded sequences themselves.
       most_keys: The keys in one bucket.
     """
 
     q: Array
     k: Array
     v: Array
-    sequences: QueryTile
-    offsets: Offsets | None
+    bounds: Offsets | QueryTile
     most_keys: int
     rope_cache: Array | None
     mask: Mask
@@ -40,13 +40,17 @@ class Problem:
     out_dtype: DTypeLike
     return_lse: bool
 
+    @cached_property
+    def sequences(self) -> QueryTile:
+        return self.bounds.sequences() if isinstance(self.bounds, Offsets) else self.bounds
+
     def query_tiles(self, tile_m: int) -> Array:
         return query_tiles.query_tiles(self.sequences, len(self.q), tile_m)
 
     def balanced_tiles(self, tile_m: int) -> Array:
         """The same for persistent blocks: longest first, if they differ and take several waves."""
-        if self.offsets is not None and list_tiles.takes(self.offsets):
-            return list_tiles.list_tiles(self.offsets, self.mask, tile_m)
+        if isinstance(self.bounds, Offsets) and list_tiles.takes(self.bounds):
+            return list_tiles.list_tiles(self.bounds, self.mask, tile_m)
         tiles = self.query_tiles(tile_m)
         count = len(tiles) * self.q.shape[1]
         is_uneven = self.mask.left is None and jnp.size(self.sequences.row) > 3
@@ -92,11 +96,9 @@ def varlen_attention(
 ) -> list[Array]:
     offsets = cu_seqlens.reshape(math.prod(q.shape[:-3]), -1)
     key_offsets = offsets if cu_seqlens_k is None else cu_seqlens_k.reshape(offsets.shape)
-    given = Offsets(offsets, q.shape[-3], key_offsets, k.shape[-3])
+    bounds = Offsets(offsets, q.shape[-3], key_offsets, k.shape[-3])
     variant = Variant(scale, softcap, sinks).as_input()
-    return _run(
-        attend, q, k, v, (given.sequences(), given), rope_cache, Mask(*window), variant, **options
-    )
+    return _run(attend, q, k, v, bounds, rope_cache, Mask(*window), variant, **options)
 
 
 def dot_product_attention(
@@ -113,15 +115,13 @@ def dot_product_attention(
 ) -> list[Array]:
     lengths = q_lengths.ravel(), q.shape[-3], kv_lengths.ravel(), k.shape[-3]
     sequences, options = query_tiles.padded_sequences(*lengths), (q.dtype, return_lse)
-    return _run(attend, q, k, v, (sequences, None), None, Mask(*window), Variant(scale), *options)
+    return _run(attend, q, k, v, sequences, None, Mask(*window), Variant(scale), *options)
 
 
 def _run(
-    attend: Attend, q: Array, k: Array, v: Array, sequences: Any, *rest: Any, **options: Any
+    attend: Attend, q: Array, k: Array, v: Array, bounds: Any, *rest: Any, **options: Any
 ) -> list[Array]:
     flat_q, flat_k, flat_v = (x.reshape(-1, *x.shape[-2:]) for x in (q, k, v))
-    problem = Problem(
-        flat_q, flat_k, flat_v, sequences[0], sequences[1], k.shape[-3], *rest, **options
-    )
+    problem = Problem(flat_q, flat_k, flat_v, bounds, k.shape[-3], *rest, **options)
     results = attend(problem)[: 1 + problem.return_lse]
     return [x.reshape(*q.shape[:-1], *x.shape[2:]) for x in results]

@@ -42,8 +42,7 @@ class BackwardCall:
         return saving(self.forward) if self.saved else self.forward
 
     def parts(self, operands: Sequence[Any]) -> tuple[Sequence[Any], ...]:
-        count = self.forward.tree.num_leaves
-        return operands[:count], operands[count : -self.results], operands[-self.results :]
+        return split_operands(self.forward, self.saved, operands)
 
     def laid_out(self, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, Any]:
         """Returns the labels or specs of its own operands and results, from those of `as_run`."""
@@ -74,6 +73,12 @@ class BackwardCall:
         primals, _, cotangents = self.parts(operands)
         reference = reference_of(self.forward, primals, self.wanted)
         return list(jax.vjp(reference, *(primals[i] for i in self.wanted))[1](list(cotangents)))
+
+
+def split_operands(call: Call, saved: int, operands: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+    """Returns the call's own operands, its `saved` results, and the tangents or cotangents."""
+    count = call.tree.num_leaves
+    return operands[:count], operands[count : count + saved], operands[count + saved :]
 
 
 def needs_results(call: Call, primals: Sequence[Array]) -> bool:

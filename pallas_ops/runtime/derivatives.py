@@ -16,7 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_ops.runtime import compat
-from pallas_ops.runtime.backward import BackwardCall, needs_results, reference_of, saving
+from pallas_ops.runtime.backward import (
+    BackwardCall,
+    needs_results,
+    reference_of,
+    saving,
+    split_operands,
+)
 from pallas_ops.runtime.op import Call
 
 _tangent_p, backward_p = Primitive("pallas_op_tangent"), Primitive("pallas_op_backward")
@@ -73,25 +79,17 @@ class _Linear:
         return repr(self.call)
 
     def __call__(self, *operands: Array) -> Sequence[Array]:
-        primals, _, tangents = self.split(operands)
+        primals, _, tangents = split_operands(self.call, self.saved, operands)
         return _reference_tangents(
             self.call, primals, dict(zip(self.moving, tangents, strict=True))
         )
 
-    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], ...]:
-        count = self.call.tree.num_leaves
-        return (
-            operands[:count],
-            operands[count : count + self.saved],
-            operands[count + self.saved :],
-        )
-
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, function: _Linear) -> list[Array | None]:
-    call, (primals, saved, tangents) = function.call, function.split(operands)
+    primals, saved, tangents = split_operands(function.call, function.saved, operands)
     pairs = zip(function.moving, tangents, strict=True)
     wanted = tuple(i for i, tangent in pairs if ad.is_undefined_primal(tangent))
-    backward = BackwardCall(call, len(saved), len(cotangents), wanted)
+    backward = BackwardCall(function.call, len(saved), len(cotangents), wanted)
     given = _varying_alike([*primals, *saved, *map(ad.instantiate_zeros, cotangents)])
     found = dict(zip(wanted, _bind_backward(backward, *given), strict=True))
     return [*[None] * (len(primals) + len(saved)), *map(found.get, function.moving)]

@@ -47,10 +47,14 @@ def rotate(x: Array, angles: Array) -> Array:
     return jnp.concatenate([*halves, rest], -1).astype(x.dtype)
 
 
+def split_heads(config: Config, joined: Array) -> list[Array]:
+    """Returns q, k and v, `[..., heads, head_dim]`."""
+    heads = joined.reshape(*joined.shape[:-1], -1, config.head_dim)
+    return jnp.split(heads, [heads.shape[-2] - i * config.kv_heads for i in (2, 1)], -2)
+
+
 def _attention(own: Attention, step: Step, joined: Array, state: State) -> tuple[Array, State]:
-    config, tokens = step.config, joined.shape[:2]
-    heads = joined.reshape(*tokens, -1, config.head_dim)
-    q, k, v = jnp.split(heads, [heads.shape[2] - i * config.kv_heads for i in (2, 1)], 2)
+    config, (q, k, v) = step.config, split_heads(step.config, joined)
     if own.is_gated:
         q, gate = q[:, :, ::2], q[:, :, 1::2]
     if own.q_norm is not None and own.k_norm is not None:

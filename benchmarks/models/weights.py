@@ -15,6 +15,7 @@ from examples.blocks.attention import Attention
 from examples.blocks.common import Config, Matrix, Mixer
 from examples.blocks.mlp import Dense, Experts
 from examples.decoder import Layer, Model
+from pallas_ops.quant.api.weight import QuantizedWeight
 
 _POSITIONS = 16384
 
@@ -125,13 +126,9 @@ def in_floats(model: Model) -> Model:
     """The same values with no weight quantised."""
 
     def unpacked(w: Any) -> Array:
-        return _dequantize(w, model.embedding.dtype) if is_quantized(w) else w
+        return _dequantize(w, model.embedding.dtype) if isinstance(w, QuantizedWeight) else w
 
-    return jax.tree.map(unpacked, model, is_leaf=is_quantized)
-
-
-def is_quantized(x: Any) -> bool:
-    return isinstance(x, po.MarlinWeight | po.FP8Weight | po.MXFP4Array)
+    return jax.tree.map(unpacked, model, is_leaf=lambda x: isinstance(x, QuantizedWeight))
 
 
 _quantize = jax.jit(lambda w: po.MarlinWeight.quantize(w.T, bits=4, group_size=128))

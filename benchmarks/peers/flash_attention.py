@@ -11,17 +11,13 @@ from benchmarks.runner import Calls
 
 
 def varlen(
-    cu_seqlens: jax.Array,
-    window: int | None = None,
-    causal: bool = False,
-    **arrays: Any,
+    cu_seqlens: jax.Array, window: int | None = None, causal: bool = False, **arrays: Any
 ) -> Calls:
     """Sequences of one length can also take its batched call."""
     *qkv, offsets = tensors([*(arrays[name] for name in "qkv"), cu_seqlens])
     lengths = np.diff(cu_seqlens)
     longest = int(lengths.max())
-    sides = (-1, -1) if window is None else (window, window)
-    mask = {"causal": causal, "window_size": sides}
+    mask = {"causal": causal, "window_size": (-1, -1) if window is None else (window, window)}
     packed = finished(fa3.flash_attn_varlen_func, *qkv, offsets, offsets, longest, longest, **mask)
     if lengths.min() < longest:
         return {"FA3": packed}

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from benchmarks.models import plain
 from benchmarks.models.plain import Form
-from benchmarks.models.plain_mixers import rotate
+from benchmarks.models.plain_mixers import rotate, split_heads
 from examples.blocks.common import Batch, Config, State, StateShape
 from examples.decoder import Layer, Model
 
@@ -43,8 +43,7 @@ class _Layer:
         self, config: Config, batch: Batch, rope: Array, x: Array, state: State
     ) -> tuple[Array, State]:
         def mix(joined: Array) -> tuple[Array, State]:
-            heads, angles = joined.reshape(len(x), -1, config.head_dim), rope[batch.positions]
-            q, k, v = jnp.split(heads, [heads.shape[1] - i * config.kv_heads for i in (2, 1)], 1)
+            (q, k, v), angles = split_heads(config, joined), rope[batch.positions]
             q, k = rotate(q, angles), rotate(k, angles)
             place = (jnp.arange(len(x))[:, None] >= batch.cu_seqlens[1:]).sum(1), batch.positions
             new = tuple(c.at[place].set(y, mode="drop") for c, y in zip(state, (k, v), strict=True))

@@ -219,13 +219,18 @@ _SMALL_BUFFERS = 7168  # Bytes, since each takes a whole KiB, and FP8 tokens hav
 
 
 class GroupedProblem(NamedTuple):
-    """The `groups` have `rows` between them, and each has `matrices` of `n` columns."""
+    """The `groups` have `rows` between them, and each has `matrices` of `n` columns.
+
+    Attributes:
+      to_fp8: Whether the epilogue rounds the result to FP8, which takes two consumers.
+    """
 
     rows: int
     groups: int
     n: int
     matrices: int
     storage: Storage
+    to_fp8: bool = False
 
     @property
     def likely_rows(self) -> int:
@@ -274,7 +279,8 @@ class GroupedConfig:
     def within_smem(self, problem: GroupedProblem, smem: int) -> "GroupedConfig":
         bits = problem.storage.bits + (problem.storage.bits % 4 > 0)  # Scales come in whole copies.
         stage = self.tile_k * (2 * self.tile_m + self.slots * self.tile_n * bits / 8)
-        others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * STAGED * STRIP
+        staged = self.tile_m + -self.tile_m % STRIP if problem.to_fp8 else STAGED
+        others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * staged * STRIP
         free = smem // self.blocks_per_sm - others
         return replace(self, stages=min(self.stages, int(free // stage)))
 
@@ -289,7 +295,8 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     if is_small and not is_half:
         return _for_many_tiles(problem, smem) or _for_few_rows(problem, smem)
     if is_small:
-        return GroupedConfig(_one_height(problem), consumers=1, chunks=2).within_smem(problem, smem)
+        consumers, chunks = (2, 1) if problem.to_fp8 else (1, 2)
+        return GroupedConfig(_one_height(problem), consumers, chunks).within_smem(problem, smem)
     usual, chunks = ([64, 96, 128, 144], 1) if is_half else ([64, 128], 2)
     tallest = _PROMOTING_TILE_M if problem.storage.promotes else _MAX_TILE_M
     heights = tuple(sorted({min(height, tallest) for height in usual}))

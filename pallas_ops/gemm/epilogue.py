@@ -56,6 +56,7 @@ class Fusion:
     Attributes:
       biases: One for each of the weights.
       residual: A matrix like the result.
+      to_fp8: Whether a grouped GEMM's result is the `Tokens` of a product in W8A8.
     """
 
     biases: Sequence[Array] | None = None
@@ -63,6 +64,7 @@ class Fusion:
     gated: bool = field(default=False, metadata=STATIC)
     activation: str = field(default="silu", metadata=STATIC)
     limit: float | None = field(default=None, metadata=STATIC)
+    to_fp8: bool = field(default=False, metadata=STATIC)
 
     def terms(self, weights: Weights, matrix: int, column: Array) -> Terms:
         """Reads the terms for the strip of a matrix that starts at `column`."""

@@ -21,11 +21,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm import config as configs
-from pallas_ops.gemm import dense, sm80, sm90
+from pallas_ops.gemm import dense, fp8_epilogue, sm80, sm90
 from pallas_ops.gemm.config import STAGED, STRIP, GroupedConfig, GroupedProblem
 from pallas_ops.gemm.epilogue import Fusion, Terms, in_parts
 from pallas_ops.gemm.formats.base import Packed, Tokens, Window, padded
 from pallas_ops.gemm.formats.half import TILE, TiledHalf, Transposed
+from pallas_ops.gemm.fp8_epilogue import FP8Epilogue
 from pallas_ops.gemm.operands import Operands, Place, token_stages
 from pallas_ops.gemm.raw_tokens import RawTokens
 from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
@@ -44,6 +45,7 @@ from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.sm90 import operand_scratch
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.quant.api.weight import QuantizedWeight, shape_of
+from pallas_ops.references.quant import FP8_BLOCK
 from pallas_ops.runtime import gpu
 from pallas_ops.runtime.op import Kernel, Objection, tensor_core_kernels
 
@@ -115,10 +117,16 @@ def takes_lone_rows(has_wgmma: bool, stack: Any, quantize_input: bool) -> bool:
     return has_wgmma and is_tiled and any(kind.most_raw_tokens(stack, x) for x in (False, True))
 
 
+def can_round_between(x: Array, first: Sequence[Any], gated: bool, second: Any) -> bool:
+    """Whether the epilogue of one product in W8A8 can round its result for the next."""
+    has_whole_blocks = second.block is not None and shape_of(second)[2] % FP8_BLOCK == 0
+    return x.dtype == jnp.bfloat16 and has_whole_blocks and fit_one_launch(first, gated, True)
+
+
 def gemm(
     has_wgmma: bool,
     name: str,
-    x: Array,
+    x: Array | Tokens,
     stacks: Sequence[Any],
     rows: SortedRows | LoneRows,
     fusion: Fusion,
@@ -126,22 +134,25 @@ def gemm(
 ) -> Any:
     """Computes `fusion(source @ stack[group].T)` for each row. `stacks` is one, or a gated pair.
 
-    If the `rows` keep their products, those follow the result, in a list.
+    If the `rows` keep their products, those follow the result, in a list. `Tokens` are the result
+    of a product in bf16 that went `to_fp8`.
     """
+    dtype = jnp.dtype(jnp.bfloat16) if isinstance(x, Tokens) else x.dtype
 
     def multiply(parts: Sequence[Any], fusion: Fusion) -> Any:
         width = shape_of(parts[0])[1] * len(parts) // (1 + fusion.gated)
         if isinstance(rows, LoneRows):
             kind = format_of(parts[0], quantize_input, TiledHalf)
-            weights = Weights([kind.of(part, x.dtype) for part in parts], 1 + fusion.gated)
+            weights = Weights([kind.of(part, dtype) for part in parts], 1 + fusion.gated)
             return dense.gemm(RawTokens(x, None, 0, 0), weights, fusion, rows, name)[:, :width]
         kind = format_of(parts[0], quantize_input)
-        weights = Weights([kind.of(part, x.dtype).in_order() for part in parts], 1 + fusion.gated)
-        values, scales = kind.tokens(x, parts[0])
+        weights = Weights([kind.of(part, dtype).in_order() for part in parts], 1 + fusion.gated)
+        values, scales = x if isinstance(x, Tokens) else kind.tokens(x, parts[0])
         tokens = Tokens(padded(values, gather.PIECE), scales)
-        y, *kept = (
-            own[:, :width] for own in _launch(has_wgmma, name, tokens, weights, fusion, rows)
-        )
+        results = _launch(has_wgmma, name, tokens, weights, fusion, rows)
+        if fusion.to_fp8:
+            return fp8_epilogue.as_tokens(*results)
+        y, *kept = (own[:, :width] for own in results)
         return (y, kept) if kept else y
 
     run = (
@@ -158,7 +169,7 @@ def _launch(
     groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.values.shape[1]
     items, listed = len(routes.sizes), groups + routes.fills
     rows = len(x.values if routes.sources is None else routes.sources) // items
-    problem = GroupedProblem(rows, groups, width, weights.matrices, weights.storage)
+    problem = GroupedProblem(rows, groups, width, weights.matrices, weights.storage, fusion.to_fp8)
     config = (configs.choose_grouped if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
     most_tiles = columns * (min(listed, rows) + rows // config.tile_m)
@@ -183,13 +194,14 @@ def _launch(
             each_tile(partial(block.consume, warpgroup, fusion, results))
 
     y = jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), weights.format.dtype)
+    types = [y] * (1 if routes.kept is None else 1 + weights.matrices)
     return launch(
         name,
         kernel,
         blocks=items * blocks,
         inputs=(x, weights, fusion, routes),
-        result_types=[y] * (1 if routes.kept is None else 1 + weights.matrices),
-        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed))],
+        result_types=fp8_epilogue.result_types(*y.shape) if fusion.to_fp8 else types,
+        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed), fusion.to_fp8)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
     )
@@ -200,11 +212,14 @@ class _Shared(NamedTuple):
 
     pipeline: Pipeline
     staged: Ref
+    to_fp8: FP8Epilogue | None
     starts: Starts
     operands: Ref | None
 
     @classmethod
-    def scratch(cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts) -> Self:
+    def scratch(
+        cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts, to_fp8: bool
+    ) -> Self:
         dtype, stages = weights.format.dtype, config.stages
         tokens = token_stages(x, stages, config.chunks, config.tile_m, by_tma=False)
         parts = weights.scratch(config, stages, config.slots)
@@ -213,7 +228,8 @@ class _Shared(NamedTuple):
             Pipeline.scratch(
                 (tokens, parts), stages, arrivals=arrivals, consumers=config.consumers
             ),
-            plgpu.SMEM((config.consumers, STAGED, STRIP), dtype),
+            None if to_fp8 else plgpu.SMEM((config.consumers, STAGED, STRIP), dtype),
+            FP8Epilogue.scratch(config.tile_m) if to_fp8 else None,
             starts,
             operand_scratch(config.consumers, dtype),
         )
@@ -296,7 +312,11 @@ class _Block:
             products = map(partial(finished, height), places, terms, sums)
             for column in (place.column for place in places[:: weights.matrices]):
                 result = fusion.with_residual(fusion.activate(products), tile.row, column)
-                gather.scatter(results[0], rows, column, result, shared.staged.at[consumer])
+                if shared.to_fp8 is not None:
+                    row_of = partial(self._row, lambda row: row, tile)
+                    shared.to_fp8.store(results, row_of, column, result, consumer)
+                else:
+                    gather.scatter(results[0], rows, column, result, shared.staged.at[consumer])
 
         heights = self.config.heights
         too_low = sum((tile.size > height).astype(jnp.int32) for height in heights[:-1])
@@ -325,8 +345,8 @@ class _Block:
     def _rows(
         self, route: Callable[[Register], Register], tile: GroupedTile, count: int
     ) -> list[Register]:
-        def row(token: Register) -> Register:
-            own = route(self.first_row + tile.row + jnp.minimum(token, tile.size - 1))
-            return jnp.where(token < tile.size, own, -1)
+        return [self._row(route, tile, token) for token in gather.token_index(count)]
 
-        return list(map(row, gather.token_index(count)))
+    def _row(self, route: Callable[[Array], Array], tile: GroupedTile, token: Array) -> Array:
+        own = route(self.first_row + tile.row + jnp.minimum(token, tile.size - 1))
+        return jnp.where(token < tile.size, own, -1)

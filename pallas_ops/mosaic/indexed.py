@@ -136,7 +136,7 @@ def store_rows(ref: Ref, rows: Array, value: Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, MATRIX if is_matrix else PER_ROW))
     def scatter(_: Any, memref: Any, rows: Any, value: Any) -> None:
         for row, registers in zip(_indices(rows), value.registers.reshape(-1, 2).T, strict=True):
-            each = 8 if is_matrix and ref.dtype.itemsize == 2 and ref.shape[-1] % 32 == 0 else 2
+            each = 8 if is_matrix and ref.dtype.itemsize <= 2 and ref.shape[-1] % 32 == 0 else 2
             if each == 8:
                 registers = list(map(_transposed_in_quad, batched(registers, 4)))
             size = (each if is_matrix else 1) * ref.dtype.itemsize
@@ -148,9 +148,9 @@ def store_rows(ref: Ref, rows: Array, value: Array) -> None:
 
 
 def _transposed_in_quad(pairs: Sequence[Any]) -> Any:
-    """Lane `q` of a quad trades its four pairs for the `q`th of each lane, which fill 16 bytes."""
-    i32 = ir.IntegerType.get_signless(32)
-    words = [llvm.bitcast(i32, pair) for pair in pairs]
+    """Lane `q` of a quad trades its four pairs for the `q`th of each lane, which are adjacent."""
+    i32, bits = map(ir.IntegerType.get_signless, (32, mgpu.utils.bitwidth(pairs[0].type)))
+    words = [llvm.bitcast(bits, pair) for pair in pairs]
     for bit in 1, 2:
         is_low = arith.andi(mgpu.utils.thread_idx(), mgpu.c(bit, i32))
         is_low = arith.cmpi(arith.CmpIPredicate.eq, is_low, mgpu.c(0, i32))
@@ -159,7 +159,7 @@ def _transposed_in_quad(pairs: Sequence[Any]) -> Any:
             traded = mgpu.utils.shfl_bfly(arith.select(is_low, high, low), bit)
             words[i] = arith.select(is_low, low, traded)
             words[i | bit] = arith.select(is_low, traded, high)
-    return vector.from_elements(ir.VectorType.get((4,), i32), words)
+    return vector.from_elements(ir.VectorType.get((4,), bits), words)
 
 
 def _indices(rows: Any) -> list[Any]:

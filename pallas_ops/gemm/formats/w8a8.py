@@ -39,7 +39,9 @@ class W8A8(TiledHalf):
     @classmethod
     def of(cls, weight: FP8Weight, dtype: Any) -> Self:
         scales = weight.scales if weight.block else weight.scales[..., 0]
-        return cls(TiledHalf.of(_pairs(weight.codes), dtype).arrays, [scales], dtype, weight.block)
+        return cls(
+            TiledHalf.of(in_pairs(weight.codes), dtype).arrays, [scales], dtype, weight.block
+        )
 
     @staticmethod
     def refuses(weight: FP8Weight, dtype: Any) -> str | None:
@@ -61,10 +63,10 @@ class W8A8(TiledHalf):
             codes, scales = quantize_fp8(
                 padded(x, FP8_BLOCK), transpose_scales=True, padding=no_padding
             )
-            return Tokens(_pairs(codes), scales)
+            return Tokens(in_pairs(codes), scales)
         codes, scales = references.quantize_input(x, weight.input_scale, block=None)
         shape = pl.cdiv(x.shape[1], FP8_BLOCK), len(x)
-        return Tokens(_pairs(codes), jnp.broadcast_to(scales.T, shape))
+        return Tokens(in_pairs(codes), jnp.broadcast_to(scales.T, shape))
 
     @staticmethod
     def most_raw_tokens(weight: FP8Weight, has_norm: bool) -> int:
@@ -112,6 +114,6 @@ class W8A8(TiledHalf):
         return 1.0 if self.block else by_column(self.tables[0])
 
 
-def _pairs(codes: Array) -> Array:
+def in_pairs(codes: Array) -> Array:
     whole = padded(lax.bitcast_convert_type(codes, jnp.uint8), FP8_BLOCK)
     return lax.bitcast_convert_type(whole.reshape(*codes.shape[:-1], -1, 2), jnp.int16)

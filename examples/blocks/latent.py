@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -54,9 +55,9 @@ class LatentAttention:
             q = config.linear(q, self.q_up, self.q_norm, eps=_EPS)
         q, q_rope = jnp.split(q.reshape(len(q), heads, -1), [width], -1)
         latent = po.rms_norm(row[:, :rank], self.kv_norm, eps=_EPS)
-        q_rope, k_rope = po.apply_rope(
-            q_rope, row[:, None, rank:], batch.positions, rope, interleaved=self.is_interleaved
-        )
+        # XLA fuses it with the slices before it and the joins after it. A kernel would need copies.
+        rotate = partial(po.apply_rope, interleaved=self.is_interleaved, implementation="xla")
+        q_rope, k_rope = rotate(q_rope, row[:, None, rank:], batch.positions, rope)
         cache = po.write_cache(state[0], jnp.concatenate([latent, k_rope[:, 0]], -1), batch.slots)
 
         if batch.attention is not None:  # Whole prompts take fewer FLOPs with their heads expanded.

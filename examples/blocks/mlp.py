@@ -73,7 +73,9 @@ class Experts(Record):
         if self.shared is not None and self.shared_gate is None:
             residual = self.shared(config, x, None, residual)
         elif self.shared is not None and self.shared_gate is not None:
-            y = po.shared_expert_gate(self.shared(config, x, None, None), x, self.shared_gate)
+            y = self.shared(config, x, None, None)
+            # XLA fuses the gate with the sum.
+            y = po.shared_expert_gate(y, x, self.shared_gate, implementation="xla")
             residual = y if residual is None else residual + y
         return po.fused_moe(
             x,

@@ -32,6 +32,11 @@ class Limits:
         sizes = (self.rows * 4**i for i in range(16))
         return [*(size for size in sizes if size < self.step_tokens), self.step_tokens]
 
+    def room(self, unread: int) -> int:
+        """The tokens to read in a step. Prompts wait rather than pad over a quarter of a bucket."""
+        buckets = self.buckets
+        return max(size for size in buckets if size in buckets[:2] or 4 * unread >= 3 * size)
+
     def check(self, model: Model, request: Request) -> None:
         asked = f"{len(request.tokens)} prompt tokens and {request.max_new_tokens} new ones exceed"
         if request.positions > model.config.max_positions:
@@ -123,10 +128,8 @@ class Engine:
 
     def _launch(self) -> tuple[list[Job], Any] | None:
         """Queues a step: a token for each row that decodes, and then chunks of prompts."""
-        (starts, counts), room = (
-            np.zeros((2, self._limits.rows), np.int32),
-            self._limits.step_tokens,
-        )
+        starts, counts = np.zeros((2, self._limits.rows), np.int32)
+        room = self._limits.room(sum(job.unread for job in self._running))
         for job in sorted(self._running, key=lambda job: job.read < len(job.request.tokens)):
             count = min(job.unread, room)
             starts[job.row], counts[job.row], room = job.read, count, room - count

@@ -63,6 +63,13 @@ def test_a_seeded_request_is_the_same_alone_and_in_a_crowd(name):
         assert [x for x, _ in got["top"]] == np.argsort(-want)[:2].tolist()
 
 
+def test_a_step_fills_a_smaller_bucket_rather_than_pad_a_large_one():
+    limits = Limits(rows=32, step_tokens=2048, pages=1)
+    rooms = {1: 128, 383: 128, 384: 512, 1535: 512, 1536: 2048, 9000: 2048}
+    assert {unread: limits.room(unread) for unread in rooms} == rooms
+    assert Limits(rows=32, step_tokens=16, pages=1).room(40) == 16
+
+
 def test_nothing_is_compiled_after_the_warm_up(caplog):
     model = checkpoint.load_model(MODELS / "qwen2", jnp.float32)
     engine = Engine(model, Limits(rows=2, step_tokens=20, pages=16), crowd())

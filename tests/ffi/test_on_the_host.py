@@ -76,7 +76,13 @@ def test_a_verifier_matches_its_reference(case):
     assert_same_bits(*both(case, inputs))
 
 
-@each(CASES, lambda case: case.kernel == "cuda" and "logits" in case.types(1), is_slow=is_large)
+def has_logits(case):
+    """Widening f16 takes assembly, which the stand-in lacks."""
+    logits = case.types(1).get("logits")
+    return case.kernel == "cuda" and logits is not None and logits.dtype != np.float16
+
+
+@each(CASES, has_logits, is_slow=is_large)
 def test_an_op_on_logits_matches_its_reference(case):
     assert case.error(*both(case, case.draw(21))) <= 1
 

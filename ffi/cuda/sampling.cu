@@ -12,6 +12,10 @@
 
 namespace {
 
+struct Words {
+  uint32_t high, low;
+};
+
 struct Batch {
   int vocabulary;
   PerRow<float> temperature;
@@ -23,9 +27,15 @@ struct Batch {
   int* tokens;
   float* probs;
 
-  __device__ float2 uniforms(int64_t row) const {
-    if (!chance) return {0, 0};
-    const uint32_t a = chance[2 * row], b = chance[2 * row + 1];
+  // A kernel loads these first and uses them last, so that its logits do not wait for them.
+  __device__ Words words(int64_t row) const {
+    return chance ? Words{chance[2 * row], chance[2 * row + 1]} : Words{};
+  }
+
+  // Zeros pick the first of the best.
+  __device__ float2 uniforms(Words words, const Settings& settings) const {
+    const auto [a, b] = words;
+    if (settings.is_greedy) return {0, 0};
     if (has_keys) return {uniform_of(a, b, 0), uniform_of(a, b, 1)};
     return {__uint_as_float(a), __uint_as_float(b)};
   }
@@ -57,12 +67,12 @@ __global__ void __launch_bounds__(kThreads, 4) filter_and_draw(const T* logits, 
   const int size = batch.vocabulary;
   const Row<const T> row = {logits + i * size, size};
   team::Mailbox mailbox;
-  float2 uniform = batch.uniforms(i);
+  const Words words = batch.words(i);
   const Settings settings =
       Settings::of(batch.temperature[i], batch.top_k[i], batch.top_p[i], batch.min_p[i], size);
-  if (settings.is_greedy) uniform = {0, 0};  // Which picks the first of the best.
 
   const float own_max = survey(row, settings, mailbox, NoTally());
+  const float2 uniform = batch.uniforms(words, settings);
   if (team::rank() == team::kLeader) {
     const Outcome outcome = draw_alone(row, settings, uniform);
     if (warp_index() == 0) team::broadcast(mailbox, from_leader, outcome);
@@ -87,8 +97,8 @@ __global__ void __launch_bounds__(kThreads, 4) draw_unfiltered(const T* logits, 
   team::Mailbox mailbox;
   const int64_t i = team::row();
   const Row<const T> row = {logits + i * batch.vocabulary, batch.vocabulary};
+  const Words words = batch.words(i);
   const Settings settings = Settings::of(batch.temperature[i], 0, 1, 0, row.size);
-  float2 uniform = batch.uniforms(i);
   mailbox.await_team();
   for_own_segments(row.size, [&](int first) {
     const Values<kPerLane> x = row.template load<kPerLane>(first);
@@ -96,16 +106,14 @@ __global__ void __launch_bounds__(kThreads, 4) draw_unfiltered(const T* logits, 
   });
   if (team::rank() != team::kLeader) return;
 
+  const float2 uniform = batch.uniforms(words, settings);
   mailbox.receive(2 * segments_in(row.size) * sizeof(float));
   float best = -INFINITY;
   for (int j = threadIdx.x; j < segments_in(row.size); j += kThreads) {
     best = fmaxf(best, segment_best(j));
   }
   Weigh weigh = Weigh::unfiltered(value_of(block_max(key_of(best))), settings.scale);
-  if (settings.is_greedy) {
-    weigh.min_logit = fmaxf(weigh.best, -FLT_MAX);
-    uniform = {0, 0};
-  }
+  if (settings.is_greedy) weigh.min_logit = fmaxf(weigh.best, -FLT_MAX);
   const auto mass_of = [&](int j) { return segment_sum(j) * weigh(segment_best(j)); };
   const Pick segment = pick_segment(row.size, mass_of, uniform.x);
   const int token = pick_token(WeighedRow<T>{row, weigh}, segment.index, Fraction{uniform.y});

@@ -115,6 +115,7 @@ class TokenLoader:
 
     def _pieces(self, first_k: Array) -> Iterator[_Piece]:
         (m, k), per_k = self.x.values.shape, 2 // self.format.token_bytes
+        assert self.config.tile_k * per_k % RUN == 0
         runs, in_run = self.config.tile_k * per_k // RUN, (thread_index() & _LANES - 1) * PIECE
 
         def read(first: int) -> _Piece:

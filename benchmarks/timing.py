@@ -1,9 +1,11 @@
 """The clocks, and the compiled programs that can be called again and again for them."""
 
 import statistics
+import time
 import timeit
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import cycle
@@ -24,6 +26,7 @@ _LOOP_STEPS = 64
 LOOP_CALLS = _CALLS_IN_LOOP_BODY * _LOOP_STEPS
 _FLUSH_BYTES = 2**28
 _CEILING_BYTES = 2**31
+_LONGEST_PAUSE = 0.004  # Seconds.
 
 
 class _AlreadyCompiled:
@@ -91,7 +94,8 @@ def _cold_kernels(call: Callable[[], Any]) -> tuple[list[str], np.ndarray]:
     def run() -> None:
         for _ in range(_REPEATS):
             jax.block_until_ready(flush())
-            jax.block_until_ready(call())
+            with _then_settling():
+                jax.block_until_ready(call())
 
     names, times = _repeated_kernels(run)
     return names[flush_kernels:], times[:, flush_kernels:]
@@ -101,11 +105,23 @@ def _streaming(call: Callable[[], Any]) -> dict[str, float]:
     def run() -> None:
         recent: deque[Any] = deque(maxlen=_COPIES)
         for _ in range(_REPEATS):
-            recent.append(jax.block_until_ready(call()))
+            with _then_settling():
+                recent.append(jax.block_until_ready(call()))
 
     for _ in range(_COPIES):
         jax.block_until_ready(call())
     return {"us": _median_us(_repeated_kernels(run)[1])}
+
+
+@contextmanager
+def _then_settling() -> Iterator[None]:
+    """Pauses after a call, for longer the more memory it may have allocated.
+
+    With no caching allocator, a call that follows at once loses a seventh of the bandwidth.
+    """
+    start = timeit.default_timer()
+    yield
+    time.sleep(min(2 * (timeit.default_timer() - start), _LONGEST_PAUSE))
 
 
 def _repeated_kernels(run: Callable[[], None]) -> tuple[list[str], np.ndarray]:

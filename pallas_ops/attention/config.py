@@ -135,6 +135,11 @@ class Config:
         return self.column_parts == 2 and self.has_wgmma
 
     @property
+    def frees_v_early(self) -> bool:
+        """Heads of 128 have two stages, and gain more from refilling one than from overlap."""
+        return (self.qk_chunks, self.v_chunks, self.consumers) == (2, 2, 2)
+
+    @property
     def width(self) -> int:
         """The columns of one consumer's accumulator."""
         return self.v_chunks * ATOM // self.column_parts

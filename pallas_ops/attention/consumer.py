@@ -77,7 +77,8 @@ class Consumer:
             operands = _Operands(self, own)
             handover = self.handover and Handover(self.handover, self.index == 0, kv_step)
             serial = partial(serial_mainloop, cores=Cores(self.config.has_wgmma), handover=handover)
-            loop = mainloop if self.config.overlaps else serial
+            overlapped = partial(mainloop, frees_v_early=self.config.frees_v_early)
+            loop = overlapped if self.config.overlaps else serial
             results = loop(operands, self.variant, stop - start, tile_n=tile_n, width=width)
             self._finish(own, sink, *results)
 

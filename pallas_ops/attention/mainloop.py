@@ -57,27 +57,27 @@ def mainloop(
     tile_n: int,
     width: int,
     promotes: bool = False,
+    frees_v_early: bool = False,
 ) -> tuple[WarpgroupSoftmax, Array]:
     """Attends to `steps` tiles of `tile_n` keys, at least one, whose values are `width` wide.
 
     Args:
       promotes: Whether to add the steps up outside the tensor cores, which truncate as they add.
+      frees_v_early: Whether the exponentials follow the product with V, and do not overlap it.
 
     Returns:
       The softmax's state and the accumulator, which the epilogue has yet to normalise.
     """
 
-    def softmax_step(
-        step: Step, softmax: WarpgroupSoftmax, scores: Accumulator, pending: int
-    ) -> Any:
+    def find_max(step: Step, softmax: WarpgroupSoftmax, scores: Accumulator, pending: int) -> Any:
         products = operands.finish_qk(step, scores, pending)
-        updated = softmax.update(products, variant, partial(operands.mask, step))
-        # Without a use and a branch after the softmax, the wait for the values moves before it.
-        updated = lax.optimization_barrier(updated)
-        if pending:
-            sm90.compute_here(updated[0].row_sum)
+        return softmax.find_max(products, variant, partial(operands.mask, step))
+
+    def wait_for_next_k(step: Step, computed: Any) -> Any:
+        """This branch keeps the assembler from waiting for the values before `computed` is."""
+        computed = lax.optimization_barrier(computed)
         pl.when(step + 1 < steps)(lambda: operands.wait_for_k(step + 1))
-        return updated
+        return computed
 
     def accumulate(acc: Array, body: Any) -> Any:
         *others, added = with_accumulator((MMA_M, width) if promotes else acc, body)
@@ -85,22 +85,28 @@ def mainloop(
 
     def first_step(scores: Accumulator) -> Any:
         operands.start_qk(0, scores)
-        softmax, probs, _ = softmax_step(0, WarpgroupSoftmax.empty(), scores, 0)
+        softmax = WarpgroupSoftmax.empty()
+        masked, row_max = find_max(0, softmax, scores, 0)
+        softmax, probs, _ = wait_for_next_k(0, softmax.exponentiate(masked, row_max, variant))
         return softmax, operands.as_operand(probs), filled((MMA_M, width), 0)
 
     def later_step(step: Array, carry: Any) -> Any:
-        softmax, earlier_probs, acc = carry
+        earlier, earlier_probs, acc = carry
+        exponentiate = partial(earlier.exponentiate, variant=variant)
 
         def with_scores(scores: Accumulator) -> Any:
             def with_values(acc: Accumulator) -> Any:
                 pending = operands.start_pv(step - 1, earlier_probs, acc)
-                return *softmax_step(step, softmax, scores, pending), acc.read()
+                found = find_max(step, earlier, scores, pending)
+                overlapped = found if frees_v_early else exponentiate(*found)
+                return wait_for_next_k(step, overlapped), acc.read()
 
             operands.start_qk(step, scores)
             return accumulate(acc, with_values)
 
-        softmax, probs, rescale, acc = with_accumulator((MMA_M, tile_n), with_scores)
+        overlapped, acc = with_accumulator((MMA_M, tile_n), with_scores)
         operands.release_v(step - 1)
+        softmax, probs, rescale = exponentiate(*overlapped) if frees_v_early else overlapped
         return softmax, operands.as_operand(probs), scaled_unless_ones(acc, rescale)
 
     def last_product(probs: Any, acc: Accumulator) -> list[Array]:

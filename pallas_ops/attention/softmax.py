@@ -41,10 +41,23 @@ class Softmax[Scores](ABC):
           The new state, the tile's unnormalised probabilities, and the factor that rescales
           whatever was accumulated from earlier tiles.
         """
-        scores, scale = mask(jax.tree.map(variant.scores, scores)), variant.scale_log2
-        row_max = jnp.maximum(self.row_max, self._max(scores) * scale)
+        return self.exponentiate(*self.find_max(scores, variant, mask), variant)
+
+    def find_max(
+        self, scores: Scores, variant: Variant, mask: Callable[[Scores], Scores]
+    ) -> tuple[Scores, Array]:
+        """The first half of `update`, which gives the masked scores and the new `row_max`."""
+        scores = mask(jax.tree.map(variant.scores, scores))
+        row_max = jnp.maximum(self.row_max, self._max(scores) * variant.scale_log2)
         if self.slack:
             row_max = jnp.where(row_max > self.row_max + self.slack, row_max, self.row_max)
+        return scores, row_max
+
+    def exponentiate(
+        self, scores: Scores, row_max: Array, variant: Variant
+    ) -> tuple[Self, Scores, Array]:
+        """The second half of `update`."""
+        scale = variant.scale_log2
         probs = jax.tree.map(lambda x: jnp.exp2(x * scale - self._spread(row_max, x)), scores)
         softmax, rescale = self.add(probs, row_max)
         return softmax, probs, rescale

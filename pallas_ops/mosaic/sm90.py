@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 from itertools import batched
 from typing import Any
 
@@ -13,9 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.refs import AccumulatorRef, Ref
 from pallas_ops.runtime import compat, gpu
 
@@ -126,23 +124,6 @@ def scaled_unless_ones(x: Array, per_row: Array) -> Array:
         return compat.laid_out_like(x, np.array(pairs, object), None)
 
     return scale(x, per_row)
-
-
-def compute_here(sums: Array) -> None:
-    """Makes the assembler finish the work that leads to `sums`, which are never negative.
-
-    It may otherwise move that work down to its first use, past any wait. So this is a use that
-    takes no branch: a negative sum would tick a profiler's counter.
-    """
-
-    @plgpu.inline_mgpu(arg_types=(MATRIX,))
-    def use(_: Any, sums: Any) -> None:
-        own = (vector.extract(pair, [], [i]) for pair in sums.registers.flat for i in (0, 1))
-        ptx = "{ .reg .pred p; setp.lt.f32 p, $0, 0.0; @p pmevent 0; }"
-        threads.run_ptx(ptx, "f", reduce(arith.addf, own))
-
-    if not gpu.is_simulated.value:
-        use(sums)
 
 
 def load_per_column(ref: Ref) -> Array:

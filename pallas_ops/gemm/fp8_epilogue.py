@@ -1,10 +1,11 @@
 """The grouped GEMM's epilogue for a result that a product in W8A8 reads next.
 
 A token has a scale for each 128 columns, which are the strips of two consumers. They meet in shared
-memory, and each consumer then rounds its own to FP8.
+memory, and each consumer then rounds 64 tokens to FP8.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import jax
@@ -24,8 +25,8 @@ _CONSUMERS = FP8_BLOCK // STRIP
 
 
 def result_types(rows: int, width: int) -> list[jax.ShapeDtypeStruct]:
-    """The bits of the codes, by row and strip, and the scales, by block and row."""
-    codes = jax.ShapeDtypeStruct((rows, width // STRIP, STRIP), jnp.int8)
+    """The bits of the codes, by row and block, and the scales, by block and row."""
+    codes = jax.ShapeDtypeStruct((rows, width // FP8_BLOCK, FP8_BLOCK), jnp.int8)
     return [codes, jax.ShapeDtypeStruct((width // FP8_BLOCK * rows,), jnp.float32)]
 
 
@@ -37,12 +38,21 @@ class FP8Epilogue(NamedTuple):
     """`staged` is `[consumers, tokens, STRIP]`, with a name to store to and last one to load."""
 
     staged: Sequence[Ref]
-    both_are_here: Barrier
+    is_full: Barrier
+    is_free: Barrier
 
     @classmethod
     def scratch(cls, tile_m: int) -> Self:
         staged = tma.swizzled_smem((_CONSUMERS, tile_m + -tile_m % STRIP, STRIP), jnp.bfloat16)
-        return cls(tma.with_tma_view(staged), plgpu.Barrier(num_arrivals=_CONSUMERS))
+        barrier = plgpu.Barrier(num_arrivals=_CONSUMERS)
+        return cls(tma.with_tma_view(staged), barrier, barrier)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A consumer stores all its tiles inside this."""
+        plgpu.barrier_arrive(self.is_free)
+        yield
+        plgpu.barrier_wait(self.is_free)
 
     def store(
         self,
@@ -53,27 +63,22 @@ class FP8Epilogue(NamedTuple):
         consumer: Array,
     ) -> None:
         """Rounds a `[STRIP, tokens]` result. `row_of` gives each token's row, or -1 for none."""
-        (codes, scales), (rows, strips, _) = results, results[0].shape
-        strip, height = lax.div(column, STRIP), result.shape[1]
-
-        def load(owner: Array, first: int) -> Array:
-            tile = self.staged[-1].at[owner, pl.ds(first, STRIP)]
-            return plgpu.load(tile, layout=sm90.MATRIX).astype(jnp.float32)
-
-        self._meet()  # The other consumer may still be reading the last tile.
+        (codes, scales), (rows, blocks) = results, results[0].shape[:2]
+        block, first, height = lax.div(column, FP8_BLOCK), consumer * STRIP, result.shape[1]
+        plgpu.barrier_wait(self.is_free)
         registers.store_transposed(self.staged[0].at[consumer, :height], result, lambda i: i, False)
-        self._meet()
-        for first in range(0, height, STRIP):
-            own, row = load(consumer, first), row_of(first + sm90.row_index())
-            scale = fp8.scale_for(jnp.maximum(abs(own), abs(load(1 - consumer, first))).max(1))
-            rounded = (own * sm90.spread(1 / scale, own)).astype(jnp.float8_e4m3fn)
-            place = jnp.where((row >= 0) & (strip < strips), row * strips + strip, -1)
-            indexed.store_rows(codes, place, lax.bitcast_convert_type(rounded, jnp.int8))
-            of_scale = lax.div(strip, _CONSUMERS) * rows + row
-            indexed.store_rows(
-                scales, jnp.where((place >= 0) & (consumer == 0), of_scale, -1), scale
-            )
+        plgpu.barrier_arrive(self.is_full)
+        plgpu.barrier_wait(self.is_full)
 
-    def _meet(self) -> None:
-        plgpu.barrier_arrive(self.both_are_here)
-        plgpu.barrier_wait(self.both_are_here)
+        @pl.when((first < height) & (block < blocks))
+        def _() -> None:
+            strips = (self.staged[-1].at[i, pl.ds(first, STRIP)] for i in range(_CONSUMERS))
+            y = jnp.concatenate([plgpu.load(x, layout=sm90.MATRIX) for x in strips], 1)
+            y, row = y.astype(jnp.float32), row_of(first + sm90.row_index())
+            scale = fp8.scale_for(abs(y).max(1))
+            rounded = (y * sm90.spread(1 / scale, y)).astype(jnp.float8_e4m3fn)
+            bits = lax.bitcast_convert_type(rounded, jnp.int8)
+            indexed.store_rows(codes, jnp.where(row >= 0, row * blocks + block, -1), bits)
+            indexed.store_rows(scales, jnp.where(row >= 0, block * rows + row, -1), scale)
+
+        plgpu.barrier_arrive(self.is_free)

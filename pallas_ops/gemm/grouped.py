@@ -9,6 +9,7 @@ tile can then have any multiple of 16 tokens, and not only of 64.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -191,7 +192,8 @@ def _launch(
         @pl.when(warpgroup < config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=True)
-            each_tile(partial(block.consume, warpgroup, fusion, results))
+            with nullcontext() if shared.to_fp8 is None else shared.to_fp8.in_use():
+                each_tile(partial(block.consume, warpgroup, fusion, results))
 
     y = jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), weights.format.dtype)
     types = [y] * (1 if routes.kept is None else 1 + weights.matrices)

@@ -295,12 +295,12 @@ def choose_grouped(problem: GroupedProblem) -> GroupedConfig:
     if is_small and not is_half:
         return _for_many_tiles(problem, smem) or _for_few_rows(problem, smem)
     if is_small:
-        consumers, chunks = (2, 1) if problem.to_fp8 else (1, 2)
-        return GroupedConfig(_one_height(problem), consumers, chunks).within_smem(problem, smem)
-    usual, chunks = ([64, 96, 128, 144], 1) if is_half else ([64, 128], 2)
+        config = GroupedConfig(_one_height(problem), consumers=1 + problem.to_fp8, chunks=2)
+        return config.within_smem(problem, smem)
     tallest = _PROMOTING_TILE_M if problem.storage.promotes else _MAX_TILE_M
-    heights = tuple(sorted({min(height, tallest) for height in usual}))
-    return GroupedConfig(heights, consumers=2, chunks=chunks).within_smem(problem, smem)
+    heights = tuple(sorted({min(height, tallest) for height in (64, 96, 128, 144)}))
+    config = GroupedConfig(heights, consumers=2, chunks=1 if is_half else 2)
+    return config.within_smem(problem, smem)
 
 
 def choose_sm80(problem: GroupedProblem) -> GroupedConfig:

@@ -35,6 +35,8 @@ class Config:
         warpgroups. If not, it multiplies by `mma.sync`.
       takes_turns: Whether the consumers start their products in turn. See `Turns`.
       staged_chunks: The most chunks of a consumer's output that shared memory holds for TMA.
+      frees_v_early: Whether a step's exponentials wait until it has given back a stage of V.
+      has_spare_registers: Whether the mask may keep each score's column in one.
     """
 
     qk_chunks: int
@@ -48,6 +50,8 @@ class Config:
     has_wgmma: bool = True
     takes_turns: bool = False
     staged_chunks: int = 2
+    frees_v_early: bool = False
+    has_spare_registers: bool = False
 
     @classmethod
     def for_heads(cls, dim: int, value_dim: int) -> Self:
@@ -56,7 +60,14 @@ class Config:
         if max(chunks) == 1:
             return cls(*chunks, consumers=3, tile_n=64, q_stages=2, kv_stages=8)
         if max(chunks) == 2:
-            return cls(*chunks, consumers=2, tile_n=128, q_stages=2, kv_stages=2)
+            return cls(
+                *chunks,
+                consumers=2,
+                tile_n=128,
+                q_stages=2,
+                kv_stages=2,
+                frees_v_early=chunks == (2, 2),
+            )
         return cls(*chunks, consumers=2, tile_n=64, q_stages=1, kv_stages=2)
 
     @classmethod
@@ -75,10 +86,15 @@ class Config:
     def for_pages(cls, dim: int, value_dim: int, rows: int, *, is_fp8: bool) -> Self:
         """When a sequence has few `rows`, one consumer takes them, with some 96 KiB in flight."""
         config = cls.for_heads(dim, value_dim)
+        if rows > MMA_M and config.frees_v_early and not is_fp8:
+            # The assembler then frees V early by itself, in an order that is 5% faster.
+            return replace(config, has_spare_registers=True, frees_v_early=False)
         if rows > MMA_M:
             return replace(config, takes_turns=config.consumers == 3)
         chunks = config.qk_chunks + config.v_chunks
-        config = replace(config, consumers=1, tile_n=128 if chunks == 2 else 64)
+        config = replace(
+            config, consumers=1, tile_n=128 if chunks == 2 else 64, frees_v_early=False
+        )
         return config._deepened(chunks, most=6 if is_fp8 else 3)
 
     @classmethod
@@ -133,11 +149,6 @@ class Config:
     def hands_over(self) -> bool:
         """Whether one of two consumers with the same queries does the softmax for both."""
         return self.column_parts == 2 and self.has_wgmma
-
-    @property
-    def frees_v_early(self) -> bool:
-        """Heads of 128 have two stages, and gain more from refilling one than from overlap."""
-        return (self.qk_chunks, self.v_chunks, self.consumers) == (2, 2, 2)
 
     @property
     def width(self) -> int:

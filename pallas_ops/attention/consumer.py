@@ -158,7 +158,10 @@ class _Operands:
             return token(row) + tile.shift - key
 
         stop = tile.key_stop - key
-        return scheduler.mask.apply_to_tile(scores, position, stop=stop, token=token, first_key=key)
+        apply = partial(
+            scheduler.mask.apply_to_tile, has_spare_registers=scheduler.config.has_spare_registers
+        )
+        return apply(scores, position, stop=stop, token=token, first_key=key)
 
     def as_operand(self, probs: Array) -> Array:
         return probs.astype(self.loader.v.pipeline.smem[0].dtype)

@@ -142,7 +142,7 @@ def _measure(workload: Workload, calls: Calls, record: Record) -> None:
             with _noting_failure(record, name):
                 _warm_up(clock, call)
                 samples[name] = [clock.measure(call)]
-    if {OURS, BASELINE} <= samples.keys():
+    if {OURS, BASELINE} <= samples.keys() and clock is not timing.QUEUED:  # Models vary little.
         for name in (OURS, BASELINE) * (_ROUNDS_AGAINST_BASELINE - 1):
             samples[name].append(clock.measure(calls[name]))
     for key in samples[OURS][0]:

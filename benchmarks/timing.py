@@ -139,7 +139,7 @@ def _awaited(call: Callable[[], Any], repeats: int = _REPEATS) -> float:
     return 1e6 * statistics.median(seconds)
 
 
-def _queued(call: Callable[[], Any], repeats: int = 7) -> dict[str, float]:
+def _queued(call: Callable[[], Any], repeats: int = 3) -> dict[str, float]:
     running, ends = call(), []
     for _ in range(repeats + 1):
         running, _ = call(), jax.block_until_ready(running)

@@ -72,6 +72,10 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         suite: report.results_file(suite, options.out) if options.out.is_dir() else options.out
         for suite in homes
     }
+    try:
+        kept = {x: report.rows_to_keep(file, SUITES[x], workloads) for x, file in files.items()}
+    except ValueError as error:
+        parser.error(f"--out: {error}")
     for file in files.values():  # A path that cannot be written fails now, not after the run.
         file.parent.mkdir(exist_ok=True)
         file.open("a").close()
@@ -81,7 +85,7 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     for suite, file in files.items():
         own = [record for home, record in zip(homes, records, strict=True) if home == suite]
         results = report.results_of(own, ceiling)
-        file.write_text(report.to_json(results))
+        file.write_text(report.to_json(report.merged(results, kept[suite], SUITES[suite])))
         _show(suite, results)
     return int(any("failed" in record for record in records))
 

@@ -54,6 +54,24 @@ def recorded(suite: str) -> Results:
     return json.loads(results_file(suite).read_text())
 
 
+def rows_to_keep(file: Path, workloads: Sequence[Workload], timed: Sequence[Workload]) -> Results:
+    """Returns the results in `file`, with only those of the `workloads` that are not `timed`."""
+    earlier = json.loads(file.read_text() or "{}") if file.exists() else {}
+    others = set(map(str, workloads)) - set(map(str, timed))
+    calls = [record for record in earlier.get("calls", ()) if record["case"] in others]
+    if calls and earlier["device"] != jax.devices()[0].device_kind:
+        raise ValueError(
+            f"{file} has other rows from {earlier['device']}, and a table has one card"
+        )
+    return earlier | {"calls": calls} if calls else {"versions": {}, "calls": []}
+
+
+def merged(new: Results, kept: Results, workloads: Sequence[Workload]) -> Results:
+    by_case = {record["case"]: record for record in (*kept["calls"], *new["calls"])}
+    calls = [by_case[case] for case in map(str, workloads) if case in by_case]
+    return new | {"versions": kept["versions"] | new["versions"], "calls": calls}
+
+
 def to_json(results: Results) -> str:
     """Gives each record a line of its own, so that two runs diff well."""
 

@@ -60,14 +60,8 @@ class Config:
         if max(chunks) == 1:
             return cls(*chunks, consumers=3, tile_n=64, q_stages=2, kv_stages=8)
         if max(chunks) == 2:
-            return cls(
-                *chunks,
-                consumers=2,
-                tile_n=128,
-                q_stages=2,
-                kv_stages=2,
-                frees_v_early=chunks == (2, 2),
-            )
+            config = cls(*chunks, consumers=2, tile_n=128, q_stages=2, kv_stages=2)
+            return replace(config, frees_v_early=chunks == (2, 2))
         return cls(*chunks, consumers=2, tile_n=64, q_stages=1, kv_stages=2)
 
     @classmethod
@@ -92,9 +86,8 @@ class Config:
         if rows > MMA_M:
             return replace(config, takes_turns=config.consumers == 3)
         chunks = config.qk_chunks + config.v_chunks
-        config = replace(
-            config, consumers=1, tile_n=128 if chunks == 2 else 64, frees_v_early=False
-        )
+        tile_n = 128 if chunks == 2 else 64
+        config = replace(config, consumers=1, tile_n=tile_n, frees_v_early=False)
         return config._deepened(chunks, most=6 if is_fp8 else 3)
 
     @classmethod

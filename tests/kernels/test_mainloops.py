@@ -100,6 +100,15 @@ LONG = [
         cu_seqlens=given(0, 150, 151, 151, 180),
         lengths=given(409, 37, 8, 20),
     ),
+    _paged(
+        "sm90",
+        2,
+        "a chunk",
+        ragged(40, (2, 1), 128, sequences=1, pages=44),
+        cu_seqlens=given(0, 37),
+        lengths=given(650),
+        scale=PEAKED,
+    ),
     _latent("sm90", 1, "", latent(2, 5, pages=20), lengths=given(309, 37)),
     long(
         po.dot_product_attention,

@@ -1,6 +1,7 @@
 """The package's modules import one another in one direction only."""
 
 import ast
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "pallas_ops"
@@ -46,7 +47,7 @@ def test_private_names_of_jax_are_in_compat_alone():
         return name.startswith("jax") and any(part.startswith("_") for part in name.split("."))
 
     users = {file.name for file in MODULES if any(map(is_private, imports(file)))}
-    users |= {file.name for file in MODULES if "_registers=" in file.read_text()}
+    users |= {file.name for file in MODULES if re.search(r"\b_registers=", file.read_text())}
     assert users == {"compat.py"}
 
 

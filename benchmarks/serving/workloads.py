@@ -52,10 +52,10 @@ class ServingWorkload:
 
     def programs(self, baseline: ModuleType | None) -> dict[str, Callable[[], Any]]:
         """The engine finds its steps compiled, in JAX's own cache."""
-        programs, shallow = {}, replace(self.shape, layers=2)
+        programs, shallow, requests = {}, replace(self.shape, layers=2), self._requests()
         for name, model in jax.eval_shape(partial(self._models, self.shape)).items():
             for bucket in self.limits.buckets:
-                lower = partial(Engine.lower, model, self.limits, self._requests(), bucket)
+                lower = partial(Engine.lower, model, self.limits, requests, bucket)
                 programs[f"{name} {bucket}"] = lower
         for name, model in jax.eval_shape(partial(self._models, shallow)).items():
             programs[_CHECK + name] = partial(_two_steps.lower, model)

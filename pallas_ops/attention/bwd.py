@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.attention import query_tiles
+from pallas_ops.attention import query_tiles, tile_queue
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.kv.stream import Helper
 from pallas_ops.attention.mask import Mask
@@ -26,6 +26,7 @@ from pallas_ops.attention.pack_gqa import PackGQA
 from pallas_ops.attention.persistent import PersistentKernel
 from pallas_ops.attention.query_tiles import Offsets, QueryTile, token_of
 from pallas_ops.attention.scheduler import TileScheduler, WorkTile, heads_in_l2
+from pallas_ops.attention.tile_queue import TileQueue
 from pallas_ops.attention.variant import LOG2_E, Variant
 from pallas_ops.mosaic import gather, indexed, sm90, tma
 from pallas_ops.mosaic.cores import Cores
@@ -133,10 +134,10 @@ def _launch(
     by_row = Mask(left and left * group, None if right is None else (right + 1) * group - 1)
 
     def consume(index: Array, scheduler: TileScheduler, *rest: Any) -> None:
-        variant, loader, (own, other), results, _ = rest
+        variant, loader, ((own, other), _), results, _ = rest
         consumer = _Consumer(index, config, by_row, variant, loader, own, other, wanted, results)
         config.turns(index).begin()
-        scheduler.each_tile(consumer.visit, even_if_empty=True)
+        replace(scheduler, queue=loader.queue()).each_tile(consumer.visit, even_if_empty=True)
 
     head_bytes = sum(x.size * x.dtype.itemsize for x in other.arrays) // gqa.kv_heads
     kernel = PersistentKernel(
@@ -146,7 +147,7 @@ def _launch(
     stats = [jax.ShapeDtypeStruct((2 * gqa.total_rows,), jnp.float32)] if own.stats else []
     return kernel.launch(
         "attention_backward_dq" if own.stats else "attention_backward_dkv",
-        (tiles, Mask(), variant, (own, other)),
+        (tiles, Mask(), variant, ((own, other), tile_queue.new_counter())),
         types + stats,
         _Loader.scratch(config, own),
         [Helper(40, _Loader.produce)],
@@ -158,12 +159,15 @@ class _Loader(NamedTuple):
     """A pipeline for each side. A stage has `[chunks, rows, ATOM]` of both its arrays.
 
     Attributes:
-      stats: If the queries are streamed, theirs for each stage, as `[stages, 2, rows]`.
+      indices: That of the `TileQueue`. Its stages are in the last of the `words`.
+      words: `[stages + 1, 2, rows]` if the queries are streamed, whose stats they are. Shared
+        memory is given out by the KiB, and has none to spare for the queue.
     """
 
     own: Pipeline
     other: Pipeline
-    stats: Ref | None
+    indices: Pipeline
+    words: Ref
 
     @classmethod
     def scratch(cls, config: Config, side: _Side) -> Self:
@@ -181,10 +185,17 @@ class _Loader(NamedTuple):
         return cls(
             pipeline(config.q_stages, config.tile_m, False),
             pipeline(stages, config.tile_n, config.has_wgmma),
-            plgpu.SMEM((stages, 2, config.tile_n), jnp.float32) if side.stats is None else None,
+            Pipeline.scratch(None, tile_queue.STAGES, arrivals=1, consumers=config.consumers),
+            plgpu.SMEM((stages * (side.stats is None) + 1, 2, config.tile_n), jnp.float32),
         )
 
-    def produce(self, scheduler: TileScheduler, sides: Sequence[_Side]) -> None:
+    def queue(self, counter: Ref | None = None) -> TileQueue:
+        words = self.words.at[self.words.shape[0] - 1, 0]
+        return TileQueue(self.indices._replace(smem=words), counter)
+
+    def produce(self, scheduler: TileScheduler, sources: tuple[Sequence[_Side], Ref]) -> None:
+        sides, scheduler = sources[0], replace(scheduler, queue=self.queue(sources[1]))
+
         def load(i: int, head: Array, stop: Array, step: Array, first: Array) -> None:
             pipeline, side = (self.own, self.other)[i], sides[i]
             count = pipeline.smem[0][0].shape[2]
@@ -192,10 +203,10 @@ class _Loader(NamedTuple):
             stage, _ = pipeline.producer_acquire(step)
             for ref, views in zip(side.arrays, pipeline.smem, strict=True):
                 gather.start_head_gather(ref, rows, jnp.int32(0), ref.shape[1], views[0].at[stage])
-            if i and self.stats is not None:
+            if i and side.stats is not None:
                 which, row = split_index(thread_index() & 2 * count - 1, count)
                 place = which, head, jnp.minimum(first + row, stop - 1)
-                gather.start_word_gather(side.stats, place, self.stats.at[stage])
+                gather.start_word_gather(side.stats, place, self.words.at[stage])
             pipeline.producer_commit_gathers(step)
 
         def visit(work: WorkTile) -> None:
@@ -268,9 +279,9 @@ class _Consumer:
 
         def stat(which: int) -> Array:
             """The log-sum-exp or -delta of each score's query, in its row or in its column."""
-            if self.loader.stats is None:
+            if self.other.stats is None:
                 return sm90.spread(stats[which], zeros)
-            return sm90.load_per_column(self.loader.stats.at[stage, which])
+            return sm90.load_per_column(self.loader.words.at[stage, which])
 
         def position(own_row: Array) -> Array:
             token = token_of(row + own_row, self.own.gqa.group)

@@ -15,11 +15,15 @@ from jax.experimental import pallas as pl
 from pallas_ops.attention.config import Config
 from pallas_ops.attention.mask import Mask
 from pallas_ops.attention.query_tiles import QueryTile
+from pallas_ops.attention.tile_queue import TileQueue
 from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.refs import Ref
 
 _FEWEST_WAVES = 3
 _L2_BYTES = 32 * 2**20  # Of Hopper's 50 MB, since q and the output pass through it too.
+
+type Steps = tuple[Array, Array]
+"""The steps taken by the pipelines of K and V, and by that of Q."""
 
 
 def heads_in_l2(kv_heads: int, bytes_each: int, at_least: int = 1) -> int:
@@ -58,6 +62,7 @@ class TileScheduler:
     Attributes:
       group: The rows of a token, which are the query heads of a KV head under GQA packing.
       section: The heads that go through all the tiles together, and so share keys in L2.
+      queue: Without one, the blocks take the work tiles in turn.
     """
 
     config: Config
@@ -68,21 +73,13 @@ class TileScheduler:
     section: int
     block: Array
     blocks: int
+    queue: TileQueue | None = None
 
-    def each_tile(
-        self, visit: Callable[[WorkTile], None], *, even_if_empty: bool = False
-    ) -> tuple[Array, Array]:
-        """Calls `visit` on each work tile of the block that has keys.
-
-        Returns:
-          The steps taken in all by the pipelines of K and V, and by that of Q.
-        """
+    def each_tile(self, visit: Callable[[WorkTile], None], *, even_if_empty: bool = False) -> Steps:
+        """Calls `visit` on each work tile of the block that has keys."""
         count = self.tiles.shape[0] * self.heads
 
-        def wave(i: Array, taken: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Going to and fro evens out tiles that get shorter.
-            own = lax.select(i & 1 == 0, self.block, self.blocks - 1 - self.block)
-            index = i * self.blocks + own
+        def take(index: Array, taken: Steps) -> Steps:
             number, head = self._locate(jnp.minimum(index, count - 1))
             tile = QueryTile.read(self.tiles, number)
             tile = tile._replace(row_stop=lax.select(index < count, tile.row_stop, 0))
@@ -92,7 +89,15 @@ class TileScheduler:
             pl.when(even_if_empty or steps > 0)(lambda: visit(work))
             return taken[0] + steps, taken[1] + jnp.minimum(steps, 1)
 
-        return lax.fori_loop(0, pl.cdiv(count, self.blocks), wave, (jnp.int32(0),) * 2)
+        def wave(i: Array, taken: Steps) -> Steps:
+            # Going to and fro evens out tiles that get shorter.
+            own = lax.select(i & 1 == 0, self.block, self.blocks - 1 - self.block)
+            return take(i * self.blocks + own, taken)
+
+        none = jnp.int32(0), jnp.int32(0)
+        if self.queue is None:
+            return lax.fori_loop(0, pl.cdiv(count, self.blocks), wave, none)
+        return self.queue.each_index(self.block, self.blocks, count, take, none)
 
     def each_step(self, work: WorkTile, visit: Callable[[Array, Array], None]) -> None:
         """Calls `visit(pipeline step, first key)` for each of the work tile's tiles of keys."""

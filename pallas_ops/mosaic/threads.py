@@ -310,6 +310,19 @@ def add(ref: Ref, index: Index, value: Register | int, where: Register | None = 
     _update(ref, index, value, where, "add")
 
 
+def take_number(counter: Ref) -> Register:
+    """The first thread adds 1 to an int32 in global memory, and gets what was there before."""
+    ptx = "{ .reg .pred p; setp.eq.s32 p, $1, 0; @p atom.relaxed.gpu.global.add.s32 $0, [$2], 1; }"
+    number = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), LAYOUT), return_type=number)
+    def take(_: Any, memref: Any, thread: Any) -> Any:
+        i32, operands = memref.type.element_type, [value_of(thread), mgpu.utils.memref_ptr(memref)]
+        return as_register(llvm.inline_asm(i32, operands, ptx, "=r,r,l", has_side_effects=True))
+
+    return take(counter, thread_index())
+
+
 def run_ptx(ptx: str, constraints: str, *operands: Any) -> None:
     """Inside `inline_mgpu`, instructions that touch memory and have no result."""
     clobbers = ",".join(filter(None, [constraints, "~{memory}"]))

@@ -63,6 +63,24 @@ def load(ref: Ref, index: Register, offsets: Sequence[int], count: int = 1) -> l
     return gather(ref, index)
 
 
+def load_two_bytes(ref: Ref, byte: Register, offsets: Sequence[int]) -> list[Register]:
+    """The 16 bits that begin at each `byte + offset`, in contiguous shared memory."""
+    if gpu.is_simulated.value:
+        halves = lax.bitcast_convert_type(ref[...], jnp.uint16).ravel()
+        return [halves[byte + offset >> 1].astype(jnp.int32) for offset in offsets]
+
+    @plgpu.inline_mgpu(
+        arg_types=(compat.read_only_ref(), LAYOUT), return_type=[_REGISTER] * len(offsets)
+    )
+    def gather(_: Any, memref: Any, byte: Any) -> list[Any]:
+        i8, i16 = map(ir.IntegerType.get_signless, (8, 16))
+        first = _pointer(memref, value_of(byte), i8)
+        pointers = (mgpu.utils.getelementptr(first, [offset], i8) for offset in offsets)
+        return [as_register(arith.extui(_i32(), llvm.load(i16, x))) for x in pointers]
+
+    return gather(ref, byte)
+
+
 def multiply_add(a: Register, b: Register, c: Register | None, dtype: DTypeLike) -> Register:
     """`a * b + c` on pairs of bf16 or f16, rounded once. `a` may be subnormal."""
 
@@ -113,6 +131,14 @@ def scaled(pair: Register, scale: Register, dtype: DTypeLike) -> Register:
     narrow = f"cvt.rn.{ptx_type(dtype)}x2.f32 $0, f1, f0;"
     ptx = f"{{ .reg .b16 h<2>; .reg .f32 f<2>; mov.b32 {{h0, h1}}, $1; {products} {narrow} }}"
     return instruction(ptx, simulate, pair, lax.bitcast_convert_type(scale, jnp.int32))
+
+
+def merged(a: Register, b: Register, mask: int) -> Register:
+    """The bits of `a` where `mask` has ones, and elsewhere those of `b`, in one instruction."""
+    bits = np.uint32(mask).astype(np.int32)
+    return instruction(
+        f"lop3.b32 $0, $1, $2, {mask}, 0xE4;", lambda a, b: a & bits | b & ~bits, a, b
+    )
 
 
 def twice(pair: Register, half: int) -> Register:

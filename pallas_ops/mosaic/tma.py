@@ -36,7 +36,7 @@ def swizzled_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def swizzled_offset(row: Array, piece: Array) -> Array:
+def swizzled_offset(row: Array, piece: Array | int) -> Array:
     """The byte offset of one of a row's eight 16-byte pieces in a swizzled `[rows, ATOM]`."""
     return 2 * (row * ATOM + (piece ^ row & 7) * 8)
 
@@ -62,6 +62,22 @@ def with_fp8_view(pairs: Ref, *, by_rows: bool = False) -> Any:
     shape, fp8 = (*pairs.shape[:-1], 2 * pairs.shape[-1]), jnp.float8_e4m3fn
     codes = plgpu.SMEM(shape, fp8, transforms=swizzled(2 * ATOM, fp8))
     return compat.ref_union(swizzled_rows(pairs.shape, pairs.dtype) if by_rows else pairs, codes)
+
+
+def with_raw_view(shape: tuple[int, ...]) -> Any:
+    """The scratch type of words in swizzled tiles, and last a name for `as_stored`."""
+    tiled = plgpu.SMEM(shape, jnp.int32, transforms=swizzled(ATOM // 2, jnp.int32))
+    if gpu.is_simulated.value:
+        return [tiled]
+    return compat.ref_union(tiled, plgpu.SMEM(shape, jnp.int32))
+
+
+def as_stored(raw: Ref) -> Ref | Array:
+    """A matrix of `with_raw_view` in the order of its bytes, which the interpreter has to make."""
+    if not gpu.is_simulated.value:
+        return raw
+    tiles, row = raw[...].reshape(raw.shape[0] // 8, 8, -1, 8, 4).swapaxes(1, 2), jnp.arange(8)
+    return tiles[:, :, row[:, None], row[:, None] ^ row[None]].reshape(raw.shape)
 
 
 def chunk(index: int, traced: Array) -> Any:

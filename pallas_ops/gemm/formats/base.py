@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, VERY_FEW_TOKENS, Storage
@@ -87,7 +86,6 @@ class Format(ABC):
       arrays: These pass through shared memory, a stage at a time.
       tables: These are small, and each thread reads what it needs from global memory.
       dtype: That of the activations.
-      windows_overlap: Whether the next stage reads some of the same bytes, which L2 should keep.
     """
 
     arrays: Sequence[Ref]
@@ -96,7 +94,6 @@ class Format(ABC):
 
     kernel_name: ClassVar[str] = "linear"
     token_bytes: ClassVar[int] = 2
-    windows_overlap: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -137,6 +134,11 @@ class Format(ABC):
     @property
     def columns(self) -> int:
         return self.arrays[0].shape[-2]
+
+    @property
+    def windows_overlap(self) -> bool:
+        """Whether the next stage reads some of the same bytes, which L2 should keep."""
+        return False
 
     @abstractmethod
     def windows(self, tiling: Tiling, row: Array, column: Array) -> list[tuple[Ref, Window]]:
@@ -193,12 +195,6 @@ def load_by_column(
     width = ref.shape[-1]
     offsets = [offset, offset + 8 * width]
     return registers.load(ref, own_column(strip) * width + index, offsets, count)
-
-
-def skewed_window(tiling: Tiling, row: Array, column: Array, per_word: int) -> Window:
-    """A window on rows of words. Each has a few to spare, which start it in other banks."""
-    words = pl.ds(lax.div(row, per_word), tiling.tile_k // per_word + LEAST_COPY)
-    return pl.ds(column, tiling.block_strips * STRIP), words
 
 
 def padded(x: Array, multiple: int) -> Array:

@@ -75,12 +75,12 @@ class FP4(Packed):
     def _codes(self, word: Register, i: int) -> Register:
         """Returns codes `i` and `i + 4` as a pair.
 
-        In bf16, one product makes a copy for the sign and one for the rest, as they do not overlap.
+        In bf16, the two codes of a byte have their signs moved away from the rest together.
         """
         if self.dtype == jnp.bfloat16:
-            shift = 4 * (i % 2)
-            codes = word >> 8 * (i // 2) & 0x000F000F << shift
-            return codes * (2**12 + 2**6 >> shift) & _int32(0x81C081C0)
+            signs, rests = (word << 8, word << 2) if i < 2 else (word, word >> 6)
+            both = registers.merged(signs, rests, 0x88008800)
+            return both << 4 * (1 - i % 2) & _int32(0x81C081C0)
         magnitudes = word << 9 - 4 * i if i < 3 else word >> 3
         return word << 12 - 4 * i & _int32(0x80008000) | magnitudes & 0x0E000E00
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 import pallas_ops as po
 from examples.blocks.common import (
@@ -61,7 +61,9 @@ class LatentAttention:
         cache = po.write_cache(state[0], jnp.concatenate([latent, k_rope[:, 0]], -1), batch.slots)
 
         if batch.attention is not None:  # Whole prompts take fewer FLOPs with their heads expanded.
-            k, v = (jnp.einsum("tr,hdr->thd", latent, up) for up in (self.k_up, self.v_up))
+            k = jnp.einsum("tr,hdr->thd", latent, self.k_up)
+            # XLA would otherwise make one product of the two, and then copy v out of it.
+            v = jnp.einsum("tr,hdr->thd", lax.optimization_barrier(latent), self.v_up)
             q, k = (
                 jnp.concatenate([q, q_rope], -1),
                 jnp.concatenate([k, k_rope.repeat(heads, 1)], -1),

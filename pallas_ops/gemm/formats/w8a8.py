@@ -59,11 +59,7 @@ class W8A8(TiledHalf):
     @staticmethod
     def tokens(x: Array, weight: FP8Weight) -> Tokens:
         if weight.block and weight.input_scale is None:
-            no_padding = Padding(None, (None, None))
-            codes, scales = quantize_fp8(
-                padded(x, FP8_BLOCK), transpose_scales=True, padding=no_padding
-            )
-            return Tokens(in_pairs(codes), scales)
+            return _by_blocks(x)
         codes, scales = references.quantize_input(x, weight.input_scale, block=None)
         shape = pl.cdiv(x.shape[1], FP8_BLOCK), len(x)
         return Tokens(in_pairs(codes), jnp.broadcast_to(scales.T, shape))
@@ -109,6 +105,13 @@ class W8A8(TiledHalf):
 
     def scale(self, by_column: Callable[[Ref], Array]) -> Array | float:
         return 1.0 if self.block else by_column(self.tables[0])
+
+
+@jax.jit  # All calls then have the very same kernel, so XLA merges those on the same tokens.
+def _by_blocks(x: Array) -> Tokens:
+    no_padding = Padding(None, (None, None))
+    codes, scales = quantize_fp8(padded(x, FP8_BLOCK), transpose_scales=True, padding=no_padding)
+    return Tokens(in_pairs(codes), scales)
 
 
 def in_pairs(codes: Array) -> Array:

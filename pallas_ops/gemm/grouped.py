@@ -172,7 +172,8 @@ def _launch(
     groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.values.shape[1]
     items, listed = len(routes.sizes), groups + routes.fills
     rows = len(x.values if routes.sources is None else routes.sources) // items
-    problem = GroupedProblem(rows, groups, width, weights.matrices, weights.storage, fusion.to_fp8)
+    shape = rows, groups, depth, width, weights.matrices
+    problem = GroupedProblem(*shape, weights.storage, fusion.to_fp8)
     config = (configs.choose_sm90 if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
     most_tiles = columns * (min(listed, rows) + rows // config.tile_m)

@@ -15,11 +15,13 @@ STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""
 
 _PROMOTING_TILE_M = 96  # Gathering takes some of the registers that a dense GEMM's consumers have.
+_TILE_ROWS = 625  # Starting and storing a tile takes as long as unpacking so many rows of a strip.
+_WITH_TWO = 1.07  # Two consumers take this much longer over the same weights than three or four.
 _SMALL_BUFFERS = 7168  # Bytes, since each takes a whole KiB, and FP8 tokens have scales.
 
 
 class GroupedProblem(NamedTuple):
-    """The `groups` have `rows` between them, and each has `matrices` of `n` columns.
+    """The `groups` have `rows` between them, and each has `matrices` of `[k, n]`.
 
     Attributes:
       to_fp8: Whether the epilogue rounds the result to FP8, which takes two consumers.
@@ -27,6 +29,7 @@ class GroupedProblem(NamedTuple):
 
     rows: int
     groups: int
+    k: int
     n: int
     matrices: int
     storage: Storage
@@ -131,18 +134,32 @@ def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
 
 
 def _for_many_tiles(problem: GroupedProblem, smem: int) -> GroupedConfig | None:
-    """Three or four consumers unpack more at once, in a format that needs few registers for it."""
-    if problem.storage.least_k > STRIP or problem.storage.bits > 5 or problem.likely_rows > 32:
+    """Four bits are bound by each SM's unpacking, so the tiles should fill their last wave."""
+    if problem.storage.bits > 5 or problem.likely_rows > 32:
         return None
     in_use = problem.groups * (1 - (1 - 1 / problem.groups) ** problem.rows)
 
-    def waves(consumers: int) -> int:
-        columns = pl.cdiv(problem.n * problem.matrices, 2 * consumers * STRIP)
+    def waves(strips: int) -> int:
+        columns = pl.cdiv(problem.n * problem.matrices, strips * STRIP)
         return math.ceil(in_use * columns / gpu.sm_count())
 
-    consumers = min((4, 3), key=lambda consumers: consumers * waves(consumers))
-    config = GroupedConfig(_one_height(problem), consumers, 2).within_smem(problem, smem)
-    return config if waves(consumers) > 1 else None
+    def cost(config: GroupedConfig) -> float:
+        strips, slowdown = (
+            config.consumers * config.slots,
+            _WITH_TWO if config.consumers == 2 else 1,
+        )
+        return waves(strips) * (strips * problem.k * slowdown + _TILE_ROWS)
+
+    def shaped(consumers: int, slots: int) -> GroupedConfig:
+        is_fp4 = problem.storage.least_k > STRIP  # It takes four chunks to fill a line of L2.
+        chunks = 4 if is_fp4 or consumers * slots == 4 else 2
+        config = GroupedConfig(_one_height(problem), consumers, chunks, slots=slots)
+        return config.within_smem(problem, smem)
+
+    if waves(3 * problem.matrices) == 1:
+        return None
+    configs = shaped(4, 2), shaped(3, 2), shaped(2, 2), shaped(4, problem.matrices)
+    return min((config for config in configs if config.stages >= 2), key=cost)
 
 
 def _one_height(problem: GroupedProblem) -> tuple[int]:

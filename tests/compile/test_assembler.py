@@ -10,7 +10,7 @@ from jax.sharding import make_single_device_sharding
 import pallas_ops as po
 from pallas_ops.attention.cases import packed
 from pallas_ops.check.case import BF16, F16, Case
-from pallas_ops.gemm.cases import marlin_matmul, marlin_product
+from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
 from tests.compile.sass import Kernel
 
 pytestmark = pytest.mark.compile
@@ -66,6 +66,13 @@ def test_attention_keeps_what_it_holds(dim, dtype, options, chunks, assembled):
 def test_unpacking_spares_a_running_product(shape, assembled):
     kernel = assembled(marlin_matmul, marlin_product(*shape, has_zeros=True))
     assert not kernel("marlin").races()
+
+
+@pytest.mark.parametrize("stored", [fp8, mxfp4], ids=["fp8", "mxfp4"])
+@pytest.mark.parametrize("tokens", [16, 600])
+def test_other_formats_spare_it_too(stored, tokens, assembled):
+    arguments = linear_product(tokens, 2048, 4096, weight=stored(4096, 2048))
+    assert not assembled(po.linear, arguments)("matmul").races()
 
 
 @pytest.mark.parametrize(("pending", "races"), [(0, set()), (1, {"MOV R9, R2"})])

@@ -11,6 +11,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16
 from pallas_ops.gemm import config, grouped_config, slabs
+from pallas_ops.gemm.formats.fp8 import FP8
 from pallas_ops.mosaic import registers
 from pallas_ops.quant.api.weight import checked_weight
 from pallas_ops.runtime import Check, gpu
@@ -85,6 +86,34 @@ def test_fp8_blocks_that_end_short(block, dtype, kernel):
     assert relative_error(got, np.float32(x) @ values(weight).T) < 0.004
 
 
+@pytest.mark.parametrize(("tokens", "block"), [(3, (128, 128)), (70, (48, 80)), (3, None)], ids=str)
+def test_fp8_in_whole_tiles_that_a_stage_overhangs(tokens, block, kernel):
+    """The up begins in the middle of a strip, and each code's place in its tile matters."""
+    x, weight = (
+        random(tokens, 640, dtype=BF16),
+        po.FP8Weight.quantize(uneven(208, 640), block=block),
+    )
+    assert FP8.of(weight, BF16).is_tiled
+    got, want = (po.linear(x, weight, gated=True, implementation=name) for name in (kernel, "xla"))
+    assert relative_error(got, want) < 0.006
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("n", "block"), [(1024, (4, 2)), (712, (3, 2)), (512, (4, 1))], ids=str)
+def test_several_waves_of_small_groups(kind, n, block, kernel, monkeypatch):
+    chosen, choose = [], grouped_config.choose_sm90
+    monkeypatch.setattr(gpu, "sm_count", lambda: 6)
+    monkeypatch.setattr(
+        grouped_config, "choose_sm90", lambda x: chosen.append(choose(x)) or chosen[-1]
+    )
+    stack = po.stack_weights(QUANTIZERS[kind](uneven(n, 640, seed)) for seed in range(3))
+    x, sizes = random(15, 640, dtype=BF16), [2, 9, 4]
+    got = po.grouped_matmul(x, stack, sizes, implementation=kernel)
+    want = np.einsum("tk,tnk->tn", np.float32(x), values(stack)[np.repeat([0, 1, 2], sizes)])
+    assert relative_error(got, want) < 0.004
+    assert [(x.consumers, x.slots) for x in chosen] == [block] * ("sm80" not in kernel)
+
+
 @each_kind
 @pytest.mark.parametrize("sizes", [[3, 0, 14], [150, 0, 70]], ids=["few", "many"])
 def test_experts_read_only_their_own_codes_and_scales(kind, sizes, kernel):
@@ -157,8 +186,9 @@ def test_what_no_kernel_takes_is_refused_by_name():
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (9, 0)], ids=str)
 def test_every_grouped_tiling_has_two_stages(capability):
-    sizes = np.int64(2 ** np.random.default_rng(0).uniform(0, [17, 11, 15], (200, 3))).tolist()
+    sizes = np.int64(2 ** np.random.default_rng(0).uniform(0, [17, 11, 14, 15], (200, 4))).tolist()
     storages = [config.Storage(16), config.Storage(9, 128), config.Storage(4.125)]
+    storages.append(config.Storage(4.5, 128))
     choosers = [grouped_config.choose_sm80, grouped_config.choose_sm90][
         : 1 + (capability == gpu.HOPPER)
     ]

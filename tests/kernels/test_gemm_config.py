@@ -35,7 +35,7 @@ def test_a_pipeline_of_two_stages_always_fits(name, matrices):
         problem = config.Problem(m, k, n, *storage, matrices)
         chosen = config.choose(problem)
         assert chosen.stages >= min(2, chosen.steps(problem))
-        experts = grouped_config.GroupedProblem(8 * m, 8, n, matrices, storage)
+        experts = grouped_config.GroupedProblem(8 * m, 8, k, n, matrices, storage)
         assert grouped_config.choose_sm90(experts).stages >= 2
 
 
@@ -44,6 +44,16 @@ def test_one_token_of_int4_is_narrow_only_on_slower_memory(is_h200, consumers, m
     monkeypatch.setattr(config.gpu, "is_h200", lambda: is_h200)
     problem = config.Problem(1, 4096, 14336, bits=4.125, matrices=2)
     assert config.choose(problem).consumers == consumers
+
+
+@pytest.mark.parametrize(
+    ("groups", "rows", "k", "n", "matrices", "consumers", "slots"),
+    [(128, 128, 2048, 768, 2, 4, 2), (128, 128, 768, 2048, 1, 4, 1), (32, 64, 2944, 2944, 2, 2, 2)],
+)
+def test_experts_of_four_bits_fill_their_last_wave(groups, rows, k, n, matrices, consumers, slots):
+    problem = grouped_config.GroupedProblem(rows, groups, k, n, matrices, config.Storage(4.125))
+    chosen = grouped_config.choose_sm90(problem)
+    assert (chosen.consumers, chosen.slots) == (consumers, slots)
 
 
 @pytest.mark.parametrize("split_k", [1, 2, 3, 4])

@@ -157,6 +157,13 @@ LONG = [
     long(po.fused_moe, "sm90", 1, "", routed(9, 4, 2, 896, 64)),
     long(po.linear, "sm90", 1, "FP8", gemm.linear_product(5, 3584, 64, weight=gemm.fp8(64, 3584))),
     long(
+        po.linear,
+        "sm90",
+        1,
+        "FP8 in skewed rows",
+        gemm.linear_product(5, 3520, 64, weight=gemm.fp8(64, 3520)),
+    ),
+    long(
         po.linear, "sm90", 1, "MXFP4", gemm.linear_product(5, 3584, 64, weight=gemm.mxfp4(64, 3584))
     ),
     long(

@@ -75,6 +75,11 @@ class Problem:
         """Of the packed formats, this takes the fewest registers and instructions to unpack."""
         return self.bits < 5 and self.least_k == STRIP
 
+    @property
+    def has_large_runs(self) -> bool:
+        """Whether the least that a consumer takes of a strip is 8 KiB, as in FP8 or in bf16."""
+        return self.bits * self.least_k >= 16 * STRIP
+
 
 @dataclass(frozen=True)
 class Config:
@@ -218,11 +223,13 @@ def candidates(problem: Problem) -> Iterator[Config]:
     for tile_m, strips, split in itertools.product(sorted(heights), widths, splits):
         along_n = min(strips // matrices, 2)
         # With four along K, a gated pair in FP8 would leave room for too few stages.
-        is_crowded = along_n == 1 and problem.bits * problem.least_k > 1000
+        is_crowded = along_n == 1 and problem.has_large_runs
         consumers = 4 if tile_m <= 32 and strips > 1 and not is_crowded else 2
         own, along_k = strips // matrices // along_n, consumers // along_n
         if tile_m * own * matrices > 2 * (2 * STRIP if problem.promotes else MAX_TILE_M):
             continue
+        if own > 1 and problem.m <= FEW_TOKENS and problem.has_large_runs:
+            continue  # So few and wide blocks do not keep memory busy.
         for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_k):
             config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
             steps = config.steps(problem)

@@ -56,7 +56,7 @@ class FP8(Packed):
 
     @property
     def storage(self) -> Storage:
-        return Storage(bits=9, least_k=_TILE_BYTES, most_k=512)
+        return Storage(bits=8 if self.is_tiled else 9, least_k=_TILE_BYTES, most_k=512)
 
     @property
     def windows_overlap(self) -> bool:

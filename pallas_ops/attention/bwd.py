@@ -106,10 +106,12 @@ def attention_backward(
         return found if aligns_ends else found._replace(shift=found.key_start - found.row)
 
     run = partial(_launch, has_wgmma, Variant(scale, softcap))
-    *results, stats = run(queries, keys, sequences(of_q, of_k), Mask(*window), [0])
+    launches = [[0, 1]] if sum(keys.chunks) <= _MOST_CHUNKS else [[0], [1]]
+    dq, stats, *counters = run(queries, keys, sequences(of_q, of_k), Mask(*window), [0])
     queries = replace(queries, stats=stats.reshape(2, k.shape[-2], -1))
-    for wanted in [[0, 1]] if sum(keys.chunks) <= _MOST_CHUNKS else [[0], [1]]:
-        results += run(keys, queries, sequences(of_k, of_q), Mask(*window[::-1]), wanted)
+    results, mask = [dq], Mask(*window[::-1])
+    for wanted, counter in zip(launches, counters, strict=False):
+        results += run(keys, queries, sequences(of_k, of_q), mask, wanted, counter)
     pairs = zip(results, (q, k, v), strict=True)
     return [x[:, : like.shape[-1]].reshape(like.shape) for x, like in pairs]
 
@@ -122,10 +124,12 @@ def _launch(
     sequences: QueryTile,
     mask: Mask,
     wanted: Sequence[int],
+    counter: Array | None = None,
 ) -> list[Array]:
-    """Returns the cotangents of the `wanted` of its own arrays, and any stats that it writes.
+    """Returns the cotangents of the `wanted` of its own arrays. The schedule counts in tokens.
 
-    The schedule counts in tokens.
+    Tiles of keys are few and uneven, so they come from a `TileQueue` on the `counter`. The launch
+    for dq also returns the stats, and a counter for each launch that may follow.
     """
     gqa, group = own.gqa, other.gqa.group
     config = Config.for_gradients(own.chunks, sum(own.chunks[i] for i in wanted), has_wgmma)
@@ -140,7 +144,8 @@ def _launch(
     def consume(index: Array, scheduler: TileScheduler, *rest: Any) -> None:
         variant, loader, ((own, other), _), results, _ = rest
         consumer = _Consumer(index, config, by_row, variant, loader, own, other, wanted, results)
-        config.turns(index).begin()
+        if counter is None:
+            pl.when((scheduler.block == 0) & (index == 0))(partial(tile_queue.clear, results[2:]))
         replace(scheduler, queue=loader.queue()).each_tile(consumer.visit, even_if_empty=True)
 
     head_bytes = sum(x.size * x.dtype.itemsize for x in other.arrays) // gqa.kv_heads
@@ -148,11 +153,13 @@ def _launch(
         config, gqa.kv_heads, gqa.group, heads_in_l2(gqa.kv_heads, head_bytes)
     )
     types = [jax.ShapeDtypeStruct(own.arrays[i].shape, own.arrays[i].dtype) for i in wanted]
-    stats = [jax.ShapeDtypeStruct((2 * gqa.total_rows,), jnp.float32)] if own.stats else []
+    if own.stats:
+        types.append(jax.ShapeDtypeStruct((2 * gqa.total_rows,), jnp.float32))
+        types += [jax.ShapeDtypeStruct((1,), jnp.int32)] * len(other.arrays)
     return kernel.launch(
         "attention_backward_dq" if own.stats else "attention_backward_dkv",
-        (tiles, Mask(), variant, ((own, other), tile_queue.new_counter())),
-        types + stats,
+        (tiles, Mask(), variant, ((own, other), counter)),
+        types,
         _Loader.scratch(config, own),
         [Helper(40, _Loader.produce)],
         consume,
@@ -163,15 +170,15 @@ class _Loader(NamedTuple):
     """A pipeline for each side. A stage has `[chunks, rows, ATOM]` of both its arrays.
 
     Attributes:
-      indices: That of the `TileQueue`. Its stages are in the last of the `words`.
-      words: `[stages + 1, 2, rows]` if the queries are streamed, whose stats they are. Shared
-        memory is given out by the KiB, and has none to spare for the queue.
+      words: If the queries are streamed, their stats for each stage, as `[stages + 1, 2, rows]`.
+      indices: Then also the `TileQueue`'s pipeline. It has the last of the `words`, since shared
+        memory is given out by the KiB and none is left.
     """
 
     own: Pipeline
     other: Pipeline
-    indices: Pipeline
-    words: Ref
+    words: Ref | None
+    indices: Pipeline | None
 
     @classmethod
     def scratch(cls, config: Config, side: _Side) -> Self:
@@ -186,16 +193,17 @@ class _Loader(NamedTuple):
             ]
             return Pipeline.scratch(smem, stages, arrivals=1, consumers=config.consumers)
 
-        return cls(
-            pipeline(config.q_stages, config.tile_m, False),
-            pipeline(stages, config.tile_n, config.has_wgmma),
-            Pipeline.scratch(None, tile_queue.STAGES, arrivals=1, consumers=config.consumers),
-            plgpu.SMEM((stages * (side.stats is None) + 1, 2, config.tile_n), jnp.float32),
-        )
+        own = pipeline(config.q_stages, config.tile_m, False)
+        other = pipeline(stages, config.tile_n, config.has_wgmma)
+        if side.stats:
+            return cls(own, other, None, None)
+        indices = Pipeline.scratch(None, tile_queue.STAGES, arrivals=1, consumers=config.consumers)
+        return cls(own, other, plgpu.SMEM((stages + 1, 2, config.tile_n), jnp.float32), indices)
 
-    def queue(self, counter: Ref | None = None) -> TileQueue:
-        words = self.words.at[self.words.shape[0] - 1, 0]
-        return TileQueue(self.indices._replace(smem=words), counter)
+    def queue(self, counter: Ref | None = None) -> TileQueue | None:
+        if self.words is None or self.indices is None:
+            return None
+        return TileQueue(self.indices._replace(smem=self.words.at[self.other.stages, 0]), counter)
 
     def produce(self, scheduler: TileScheduler, sources: tuple[Sequence[_Side], Ref]) -> None:
         sides, scheduler = sources[0], replace(scheduler, queue=self.queue(sources[1]))
@@ -207,7 +215,7 @@ class _Loader(NamedTuple):
             stage, _ = pipeline.producer_acquire(step)
             for ref, views in zip(side.arrays, pipeline.smem, strict=True):
                 gather.start_head_gather(ref, rows, jnp.int32(0), ref.shape[1], views[0].at[stage])
-            if i and side.stats is not None:
+            if i and self.words is not None:
                 which, row = split_index(thread_index() & 2 * count - 1, count)
                 place = which, head, jnp.minimum(first + row, stop - 1)
                 gather.start_word_gather(side.stats, place, self.words.at[stage])
@@ -274,7 +282,7 @@ class _Consumer:
         stats = [jnp.where(own == -jnp.inf, 0, x) for x in (own * LOG2_E, -delta)]
         for i, values in enumerate(stats):
             index = (i * gqa.kv_heads + head) * gqa.rows + first_row + sm90.row_index()
-            indexed.store_rows(self.results[-1], jnp.where(rows >= 0, index, -1), values)
+            indexed.store_rows(self.results[1], jnp.where(rows >= 0, index, -1), values)
         return stats
 
     def _mainloop(
@@ -287,7 +295,7 @@ class _Consumer:
 
         def stat(which: int) -> Array:
             """The log-sum-exp or -delta of each score's query, in its row or in its column."""
-            if self.other.stats is None:
+            if self.loader.words is None:
                 return sm90.spread(stats[which], zeros)
             return sm90.load_per_column(self.loader.words.at[stage, which])
 
@@ -311,11 +319,8 @@ class _Consumer:
 
         def step(products: sm90.Accumulator, *others: sm90.Accumulator) -> list[Array]:
             totals = dict(zip(self.wanted, others, strict=False))
-            turns = self.config.turns(self.index)
-            turns.wait()
             start_products(0, products)
             pending = start_products(1, others[-1]) if 0 in totals else 0
-            turns.pass_on()
             scores = self.variant.scores(products.read(pending))
             masked = self.mask.apply_to_tile(scores, position, stop=work.tile.key_stop - first)
             probs = jnp.exp2(masked * self.variant.scale_log2 - stat(0))

@@ -125,8 +125,7 @@ class Config:
         holds_q = has_wgmma and [*chunks, summed] == [2, 2, 2]
         is_roomy = has_wgmma and roomy.kv_stages > 2 and not holds_q
         config = roomy if is_roomy else config._with_two_stages(sizes, sum(chunks))
-        stages = min(config.kv_stages, 4)
-        return replace(config, kv_stages=stages, takes_turns=has_wgmma, holds_q=holds_q)
+        return replace(config, kv_stages=min(config.kv_stages, 4), holds_q=holds_q)
 
     @property
     def tile_m(self) -> int:

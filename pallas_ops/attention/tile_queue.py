@@ -2,12 +2,14 @@
 
 A block's producer claims the next tile from a counter, and passes its index on to the consumers.
 Which block computes a tile varies from run to run, but its result does not.
+
+The counter is an input that starts at 0, and the last claim brings it back there. So XLA need not
+know of the writes, which matters as it drops aliasing in a loop. No other launch may share it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,8 +22,9 @@ from pallas_ops.runtime import gpu
 STAGES = 2
 
 
-def new_counter() -> Ref:
-    return jax.new_ref(jnp.zeros(1, jnp.int32))
+def clear(counters: Sequence[Ref]) -> None:
+    for counter in counters:
+        counter[0] = 0
 
 
 class TileQueue(NamedTuple):
@@ -44,7 +47,7 @@ class TileQueue(NamedTuple):
             turn, index, value = state
             value = take(index, value)
             if self.counter is not None:
-                self._claim(turn, index, blocks)
+                self._claim(turn, index, blocks, count)
             return turn + 1, self._receive(turn), value
 
         first = jnp.int32(0), block, start
@@ -53,13 +56,15 @@ class TileQueue(NamedTuple):
             self.pipeline.producer_tail(turns)
         return value
 
-    def _claim(self, turn: Array, last: Array, blocks: int) -> None:
+    def _claim(self, turn: Array, last: Array, blocks: int, count: int) -> None:
         """The interpreter has no atomic that returns a value, so there the blocks take turns."""
         (stage, _), words = self.pipeline.producer_acquire(turn), self.pipeline.smem
+        assert self.counter is not None
         if gpu.is_simulated.value:
-            words[stage] = lax.bitcast_convert_type(last + blocks, words.dtype)
+            words[stage] = lax.bitcast_convert_type(self.counter[0] + last + blocks, words.dtype)
         else:
-            word = lax.bitcast_convert_type(threads.take_number(self.counter) + blocks, words.dtype)
+            index = threads.take_number(self.counter, count) + blocks
+            word = lax.bitcast_convert_type(index, words.dtype)
             threads.write(words, [stage], word, where=thread_index() == 0)
         self.pipeline.producer_commit(turn)
 

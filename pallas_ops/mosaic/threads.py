@@ -310,12 +310,13 @@ def add(ref: Ref, index: Index, value: Register | int, where: Register | None = 
     _update(ref, index, value, where, "add")
 
 
-def take_number(counter: Ref) -> Register:
-    """The first thread adds 1 to an int32 in global memory, and gets what was there before."""
-    ptx = "{ .reg .pred p; setp.eq.s32 p, $1, 0; @p atom.relaxed.gpu.global.add.s32 $0, [$2], 1; }"
+def take_number(counter: Ref, count: int) -> Register:
+    """The first thread gets an int32 in global memory, and adds 1 to it modulo `count`."""
+    take_one = f"atom.relaxed.gpu.global.inc.u32 $0, [$2], {count - 1};"
+    ptx = f"{{ .reg .pred p; setp.eq.s32 p, $1, 0; @p {take_one} }}"
     number = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), LAYOUT), return_type=number)
+    @plgpu.inline_mgpu(arg_types=(compat.read_only_ref(), LAYOUT), return_type=number)
     def take(_: Any, memref: Any, thread: Any) -> Any:
         i32, operands = memref.type.element_type, [value_of(thread), mgpu.utils.memref_ptr(memref)]
         return as_register(llvm.inline_asm(i32, operands, ptx, "=r,r,l", has_side_effects=True))

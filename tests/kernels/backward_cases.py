@@ -48,7 +48,7 @@ _TRANSPOSED = {"dy": normal(40, 1160), "weights": normal(2, 1160, 72), "sizes": 
 _TRANSPOSED["rows"] = integers(44, high=40)
 
 BACKWARD_CASES = {
-    _attention(128): 6,
+    _attention(128): 5,
     Case(grouped_matmul_backward, "", lambda _: _GROUPS): 1,
     Case(grouped_matmul_transposed, "", lambda _: _TRANSPOSED): 1,
 }

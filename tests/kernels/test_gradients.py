@@ -204,7 +204,7 @@ def test_explain_shows_the_backward_op(name, op):
 @pytest.mark.parametrize(
     "call",
     [
-        attention(3000, (8, 2), 128, (0, 1, 700, 2950), causal=True),
+        attention(3000, (16, 8), 128, (0, 1, 700, 2950), causal=True),
         attention(1500, (2, 2), 256, (0, 1500), window=(300, 0)),
         (po.grouped_matmul, grouped(5000, 16, 2048, 1536)),
     ],
@@ -217,3 +217,13 @@ def test_real_sizes_give_the_same_bits_every_time(call, name, by_the_reference):
     assert_near(first := gradient(floats), want, 0.008)
     for _ in range(5):
         assert_same_bits(gradient(floats), first)
+
+
+@pytest.mark.gpu
+def test_each_pass_of_a_loop_has_a_fresh_queue_of_tiles():
+    loss, floats = prepared(*attention(3000, (16, 8), 128, (0, 1, 700, 2950), causal=True))
+    gradient = jax.jit(jax.grad(partial(loss, implementation="pallas")))
+    batches = [jax.tree.map(lambda x, by=by: x * by, floats) for by in (1, -1, 0.5)]
+    stacked = jax.lax.map(gradient, jax.tree.map(lambda *x: jnp.stack(x), *batches))
+    for i, batch in enumerate(batches):
+        assert_same_bits(jax.tree.map(lambda x, i=i: x[i], stacked), gradient(batch))

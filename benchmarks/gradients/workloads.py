@@ -70,7 +70,7 @@ _PRODUCT = Case(_with_gradients(po.grouped_matmul, "x", "weights"), "32768 rows"
 WORKLOADS = (
     _attention("causal 4096", [4096], {CUDNN: 1}),
     _attention("causal prompts", PROMPTS, {FA2: 1.7}),
-    _attention("causal, drawn", log_uniform(200, 3000, 7, 3), {FA2: 1.53}),
+    _attention("causal, drawn", log_uniform(200, 3000, 7, 4), {FA2: 1.53}),
     _workload(_PRODUCT, 32768, {PYTORCH: 1.2}, "grouped_matmul"),
     _layer("4096", 4096, QWEN3, 1.5),
     _layer("3000, drawn, 6 of 48, 2560 x 1280", 3000, Layer(48, 6, 2560, 1280), 1.35),

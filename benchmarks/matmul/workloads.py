@@ -78,10 +78,12 @@ def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
 
 def _drawn() -> Iterator[OpWorkload]:
     """Shapes that the rules for tiles were not tuned on. They may be a tenth short of a target."""
-    rng = np.random.default_rng(2)
-    for most, is_fp8 in itertools.product((16, 128, 1024, 4096), (False, True)):
+    rng = np.random.default_rng(3)
+    kinds = [*itertools.product((16, 128, 1024, 4096), ("int4", "W8A8")), (16, "FP8 blocks")]
+    for most, kind in kinds:
         tokens, (k, n) = int(rng.integers(most // 4, most)), (256 * rng.integers(8, 48, 2)).tolist()
-        row = _fp8(tokens, k, n, True) if is_fp8 else _with_last_wave(tokens, k, n)
+        shape = tokens, k, n
+        row = _with_last_wave(*shape) if kind == "int4" else _fp8(*shape, kind == "W8A8")
         case = replace(row.case, label=f"{row.case.label}, drawn")
         yield replace(row, case=case, targets={name: 0.9 * x for name, x in row.targets.items()})
 

@@ -135,8 +135,9 @@ def _quantised(tokens: int, name: str, layer: Layer, label: str = "") -> OpWorkl
 
 def _drawn() -> Iterator[OpWorkload]:
     """Layers that the rules for tiles were not tuned on."""
-    rng = np.random.default_rng(1)
-    for tokens, name in (1, "MXFP4"), (16, "int4"), (4096, "W8A8"), (4096, "int4"):
+    rng = np.random.default_rng(2)
+    few = (1, "MXFP4"), (16, "int4"), (16, "MXFP4"), (16, "FP8 blocks")
+    for tokens, name in *few, (4096, "W8A8"), (4096, "int4"):
         sizes = [16, 32, 64, 96], [2, 4, 6], range(1024, 4097, 256), range(512, 2049, 128)
         layer = Layer(*(int(rng.choice(size)) for size in sizes))
         label = f", drawn, {layer.k} of {layer.experts}, {layer.width} x {layer.inner}"

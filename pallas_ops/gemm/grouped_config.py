@@ -134,31 +134,31 @@ def _for_few_rows(problem: GroupedProblem, smem: int) -> GroupedConfig:
 
 
 def _for_many_tiles(problem: GroupedProblem, smem: int) -> GroupedConfig | None:
-    """Four bits are bound by each SM's unpacking, so the tiles should fill their last wave."""
+    """On four bits, an SM is hardly faster while others idle, so the last wave should be full."""
     if problem.storage.bits > 5 or problem.likely_rows > 32:
         return None
     in_use = problem.groups * (1 - (1 - 1 / problem.groups) ** problem.rows)
+    is_fp4 = problem.storage.least_k > STRIP
 
     def waves(strips: int) -> int:
         columns = pl.cdiv(problem.n * problem.matrices, strips * STRIP)
         return math.ceil(in_use * columns / gpu.sm_count())
 
     def cost(config: GroupedConfig) -> float:
-        strips, slowdown = (
-            config.consumers * config.slots,
-            _WITH_TWO if config.consumers == 2 else 1,
-        )
+        strips = config.consumers * config.slots
+        slowdown = _WITH_TWO if config.consumers == 2 else 1
         return waves(strips) * (strips * problem.k * slowdown + _TILE_ROWS)
 
     def shaped(consumers: int, slots: int) -> GroupedConfig:
-        is_fp4 = problem.storage.least_k > STRIP  # It takes four chunks to fill a line of L2.
-        chunks = 4 if is_fp4 or consumers * slots == 4 else 2
+        chunks = 4 if is_fp4 or consumers * slots == 4 else 2  # Four fill a line of L2 in FP4.
         config = GroupedConfig(_one_height(problem), consumers, chunks, slots=slots)
         return config.within_smem(problem, smem)
 
     if waves(3 * problem.matrices) == 1:
         return None
-    configs = shaped(4, 2), shaped(3, 2), shaped(2, 2), shaped(4, problem.matrices)
+    shapes = [(4, 2), (3, 2), (2, 2), (4, problem.matrices)]
+    spills = (4, 2) if is_fp4 and problem.likely_rows > PASS else None
+    configs = (shaped(*shape) for shape in shapes if shape != spills)
     return min((config for config in configs if config.stages >= 2), key=cost)
 
 

@@ -1,6 +1,5 @@
 """The machine code keeps `wgmma`'s left operands intact. CI runs this on its oldest CUDA too."""
 
-import importlib.metadata
 from functools import partial
 
 import jax
@@ -11,6 +10,7 @@ import pallas_ops as po
 from pallas_ops.attention.cases import packed
 from pallas_ops.check.case import BF16, F16, Case
 from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
+from pallas_ops.moe.cases import routed
 from tests.compile.sass import Kernel
 
 pytestmark = pytest.mark.compile
@@ -20,14 +20,11 @@ CHUNK = 16
 
 
 @pytest.fixture
-def assembled(h100s, monkeypatch, tmp_path):
+def assembled(h100s, dumps, disassembler):
     """`assembled(op, arguments)` compiles a call, and returns a function that finds its kernels."""
-    if not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")):
-        pytest.skip("needs the plugin extra's disassembler")
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def kernel(name):
-        [sass], [report] = (list(tmp_path.glob(f"*{name}*.{x}")) for x in ("sass*", "ptxas"))
+        [sass], [report] = (list(dumps.glob(f"*{name}*.{x}")) for x in ("sass*", "ptxas"))
         assert "Performance Loss" not in report.read_text()  # As when it serialises `wgmma`.
         return Kernel(sass.read_text())
 
@@ -73,6 +70,13 @@ def test_unpacking_spares_a_running_product(shape, assembled):
 def test_other_formats_spare_it_too(stored, tokens, assembled):
     arguments = linear_product(tokens, 2048, 4096, weight=stored(4096, 2048))
     assert not assembled(po.linear, arguments)("matmul").races()
+
+
+@pytest.mark.parametrize("tokens", [16, 200])
+def test_so_do_experts_with_many_consumers(tokens, assembled):
+    stacks = {"gate_up": mxfp4(128, 1536, 2048), "down": mxfp4(128, 2048, 768)}
+    kernel = assembled(po.fused_moe, routed(tokens, 128, 8, 2048, 768) | stacks)
+    assert not kernel("gate_up").races() | kernel("down").races()
 
 
 @pytest.mark.parametrize(("pending", "races"), [(0, set()), (1, {"MOV R9, R2"})])

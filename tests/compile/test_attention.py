@@ -1,6 +1,5 @@
 """What a server relies on in a compiled attention call: its memory, its schedule and its cache."""
 
-import importlib.metadata
 import re
 from functools import partial
 
@@ -27,14 +26,13 @@ def types(h100s):
 
 
 @pytest.fixture
-def dumped(types, monkeypatch, tmp_path):
+def dumped(types, dumps):
     """`dumped(op, arguments, pattern)` compiles a call, and reads Mosaic GPU's reports on it."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def read(op, arguments, pattern):
         inputs, options = types(arguments)
         jax.jit(partial(op, **options)).lower(**inputs).compile()
-        return "".join(file.read_text() for file in tmp_path.glob(pattern))
+        return "".join(file.read_text() for file in dumps.glob(pattern))
 
     return read
 
@@ -137,10 +135,8 @@ def test_the_mainloop_keeps_to_its_registers(op, arguments, dumped):
     ],
     ids=["paged", "256", "64"],
 )
-def test_the_maximum_overlaps_the_product_with_the_values(op, arguments, dumped):
+def test_the_maximum_overlaps_the_product_with_the_values(op, arguments, dumped, disassembler):
     """Between the waits for scores and values lies a step's maximum."""
-    if not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")):
-        pytest.skip("needs the plugin extra's disassembler")
     sass = dumped(op, arguments, "*attention*.sass*")
     waits = r"DEPBAR.LE gsb0, 0x[1-9](.*?)DEPBAR.LE gsb0, 0x0"
     [between] = re.findall(waits, sass, re.DOTALL)

@@ -11,9 +11,9 @@ from jax.sharding import make_single_device_sharding
 
 import pallas_ops as po
 from benchmarks.timing import lower_repeatable
-from pallas_ops.check.case import Case
+from pallas_ops.check.case import Case, integers, normal
 from pallas_ops.check.cases import CASES
-from pallas_ops.gemm.cases import linear_product, marlin_matmul, marlin_product
+from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product
 from pallas_ops.moe.cases import routed
 from pallas_ops.norm import kernels as norm_kernels
 from pallas_ops.rows.cases import typed
@@ -123,6 +123,16 @@ def test_a_look_up_compiles_with_columns_left_over(width, h100s):
     assert instructions(compiled(case, 4099, h100s))["pallas"] == 1
 
 
+def test_tokens_that_two_ops_share_are_quantised_once(h100s):
+    def both(x, weight, stack, sizes, implementation):
+        options = {"quantize_input": True, "implementation": implementation}
+        return po.linear(x, weight, **options), po.grouped_matmul(x, stack, sizes, **options)
+
+    others = {"weight": fp8(128, 256), "stack": fp8(2, 128, 256), "sizes": integers(2, high=9)}
+    case = Case(both, "", lambda rows: {"x": normal(rows, 256)} | others)
+    assert instructions(compiled(case, 64, h100s))["pallas"] == 3
+
+
 @pytest.mark.parametrize(
     ("op", "product", "tokens", "is_hinted"),
     [
@@ -131,19 +141,15 @@ def test_a_look_up_compiles_with_columns_left_over(width, h100s):
         (marlin_matmul, marlin_product, 3, True),
     ],
 )
-def test_a_weight_that_is_read_once_leaves_l2_first(
-    op, product, tokens, is_hinted, h100s, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+def test_a_weight_that_is_read_once_leaves_l2_first(op, product, tokens, is_hinted, h100s, dumps):
     compiled(Case(op, "", partial(product, k=448, n=320)), tokens, h100s)
-    [ptx] = tmp_path.glob("*.ptx")
+    [ptx] = dumps.glob("*.ptx")
     assert ("L2::cache_hint" in ptx.read_text()) == is_hinted
 
 
-def test_a_weights_gradient_leaves_l2_first(h100s, monkeypatch, tmp_path):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+def test_a_weights_gradient_leaves_l2_first(h100s, dumps):
     compiled(next(x for x in BACKWARD_CASES if x.op is grouped_matmul_backward), 1, h100s)
-    [ptx] = tmp_path.glob("*.ptx")
+    [ptx] = dumps.glob("*.ptx")
     assert re.search(r"global.shared::cta\S*L2::cache_hint", ptx.read_text())
 
 

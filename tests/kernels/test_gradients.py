@@ -223,7 +223,7 @@ def test_real_sizes_give_the_same_bits_every_time(call, name, by_the_reference):
 def test_each_pass_of_a_loop_has_a_fresh_queue_of_tiles():
     loss, floats = prepared(*attention(3000, (16, 8), 128, (0, 1, 700, 2950), causal=True))
     gradient = jax.jit(jax.grad(partial(loss, implementation="pallas")))
-    batches = [jax.tree.map(lambda x, by=by: x * by, floats) for by in (1, -1, 0.5)]
+    batches = [jax.tree.map(lambda x, by=by: x * by, floats) for by in np.array([1, -1, 2], BF16)]
     stacked = jax.lax.map(gradient, jax.tree.map(lambda *x: jnp.stack(x), *batches))
     for i, batch in enumerate(batches):
         assert_same_bits(jax.tree.map(lambda x, i=i: x[i], stacked), gradient(batch))

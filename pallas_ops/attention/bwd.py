@@ -75,9 +75,10 @@ class _Side:
     def index(self, head: Array, row: Array, stop: Array) -> Array:
         return jnp.where(row < stop, self.gqa.flat_index(0, head, row), -1)
 
-    def first_streamed(self, work: WorkTile, step: Array, tile_n: int) -> Array:
+    @property
+    def streams_in_reverse(self) -> bool:
         """Under a causal mask all tiles see the last queries, which go first to meet in L2."""
-        return work.first_key + (step if self.stats is None else work.steps - 1 - step) * tile_n
+        return self.stats is not None
 
 
 def _by_rows(x: Array) -> Array:
@@ -223,11 +224,8 @@ class _Loader(NamedTuple):
 
         def visit(work: WorkTile) -> None:
             load(0, work.head, work.tile.row_stop, work.q_step, work.tile.row)
-
-            @pl.loop(0, work.steps)
-            def _(i: Array) -> None:
-                first = sides[1].first_streamed(work, i, scheduler.config.tile_n)
-                load(1, work.head, work.tile.key_stop, work.kv_step + i, first)
+            stream = partial(load, 1, work.head, work.tile.key_stop)
+            scheduler.each_step(work, stream, reverse=sides[1].streams_in_reverse)
 
         other_steps, own_steps = scheduler.each_tile(visit)
         gather.finish_gathers(0)  # A thread must outlive its copies.
@@ -289,7 +287,8 @@ class _Consumer:
         self, work: WorkTile, row: Array, lefts: Any, stats: Any, i: Array, sums: Sequence[Array]
     ) -> list[Array]:
         """Takes one step. The softmax overlaps the second product, and its cotangent the third."""
-        pipeline, first = self.loader.other, self.other.first_streamed(work, i, self.config.tile_n)
+        pipeline = self.loader.other
+        first = work.key_at(i, self.config.tile_n, reverse=self.other.streams_in_reverse)
         stage = pipeline.consumer_wait(work.kv_step + i)
         zeros = sm90.filled((MMA_M, self.config.tile_n), 0)
 

@@ -54,6 +54,10 @@ class WorkTile(NamedTuple):
     kv_step: Array
     q_step: Array
 
+    def key_at(self, step: Array, tile_n: int, *, reverse: bool) -> Array:
+        """The first key of its own `step`. In `reverse`, the last tile of keys comes first."""
+        return self.first_key + (self.steps - 1 - step if reverse else step) * tile_n
+
 
 @dataclass(frozen=True)
 class TileScheduler:
@@ -99,10 +103,14 @@ class TileScheduler:
             return lax.fori_loop(0, pl.cdiv(count, self.blocks), wave, none)
         return self.queue.each_index(self.block, self.blocks, count, take, none)
 
-    def each_step(self, work: WorkTile, visit: Callable[[Array, Array], None]) -> None:
+    def each_step(
+        self, work: WorkTile, visit: Callable[[Array, Array], None], *, reverse: bool = False
+    ) -> None:
         """Calls `visit(pipeline step, first key)` for each of the work tile's tiles of keys."""
-        tile_n = self.config.tile_n
-        pl.loop(0, work.steps)(lambda i: visit(work.kv_step + i, work.first_key + i * tile_n))
+
+        @pl.loop(0, work.steps)
+        def _(i: Array) -> None:
+            visit(work.kv_step + i, work.key_at(i, self.config.tile_n, reverse=reverse))
 
     def _locate(self, index: Array) -> tuple[Array, Array]:
         """The tile and the head of a work tile.

@@ -63,7 +63,7 @@ class TileQueue(NamedTuple):
         if gpu.is_simulated.value:
             words[stage] = lax.bitcast_convert_type(self.counter[0] + last + blocks, words.dtype)
         else:
-            index = threads.take_number(self.counter, count) + blocks
+            index = threads.atomic_increment(self.counter, count) + blocks
             word = lax.bitcast_convert_type(index, words.dtype)
             threads.write(words, [stage], word, where=thread_index() == 0)
         self.pipeline.producer_commit(turn)

@@ -15,7 +15,7 @@ STAGED = 48
 """This many tokens of a strip leave through shared memory at once."""
 
 _PROMOTING_TILE_M = 96  # Gathering takes some of the registers that a dense GEMM's consumers have.
-_TILE_ROWS = 625  # Starting and storing a tile takes as long as unpacking so many rows of a strip.
+_OVERHEAD = 625  # Starting and storing a tile takes as long as unpacking so many rows of a strip.
 _WITH_TWO = 1.07  # Two consumers take this much longer over the same weights than three or four.
 _SMALL_BUFFERS = 7168  # Bytes, since each takes a whole KiB, and FP8 tokens have scales.
 
@@ -147,7 +147,7 @@ def _for_many_tiles(problem: GroupedProblem, smem: int) -> GroupedConfig | None:
     def cost(config: GroupedConfig) -> float:
         strips = config.consumers * config.slots
         slowdown = _WITH_TWO if config.consumers == 2 else 1
-        return waves(strips) * (strips * problem.k * slowdown + _TILE_ROWS)
+        return waves(strips) * (strips * problem.k * slowdown + _OVERHEAD)
 
     def shaped(consumers: int, slots: int) -> GroupedConfig:
         chunks = 4 if is_fp4 or consumers * slots == 4 else 2  # Four fill a line of L2 in FP4.

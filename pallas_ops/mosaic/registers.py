@@ -133,7 +133,7 @@ def scaled(pair: Register, scale: Register, dtype: DTypeLike) -> Register:
     return instruction(ptx, simulate, pair, lax.bitcast_convert_type(scale, jnp.int32))
 
 
-def merged(a: Register, b: Register, mask: int) -> Register:
+def select_bits(a: Register, b: Register, mask: int) -> Register:
     """The bits of `a` where `mask` has ones, and elsewhere those of `b`, in one instruction."""
     bits = np.uint32(mask).astype(np.int32)
     return instruction(

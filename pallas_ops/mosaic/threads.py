@@ -310,7 +310,7 @@ def add(ref: Ref, index: Index, value: Register | int, where: Register | None = 
     _update(ref, index, value, where, "add")
 
 
-def take_number(counter: Ref, count: int) -> Register:
+def atomic_increment(counter: Ref, count: int) -> Register:
     """The first thread gets an int32 in global memory, and adds 1 to it modulo `count`."""
     take_one = f"atom.relaxed.gpu.global.inc.u32 $0, [$2], {count - 1};"
     ptx = f"{{ .reg .pred p; setp.eq.s32 p, $1, 0; @p {take_one} }}"

@@ -188,7 +188,7 @@ def test_what_no_kernel_takes_is_refused_by_name():
 def test_every_grouped_tiling_has_two_stages(capability):
     sizes = np.int64(2 ** np.random.default_rng(0).uniform(0, [17, 11, 14, 15], (200, 4))).tolist()
     storages = [config.Storage(16), config.Storage(9, 128), config.Storage(4.125)]
-    storages.append(config.Storage(4.5, 128))
+    storages += [config.Storage(4.5, 128), config.Storage(8, 128)]
     choosers = [grouped_config.choose_sm80, grouped_config.choose_sm90][
         : 1 + (capability == gpu.HOPPER)
     ]

@@ -79,7 +79,7 @@ class FP4(Packed):
         """
         if self.dtype == jnp.bfloat16:
             signs, rests = (word << 8, word << 2) if i < 2 else (word, word >> 6)
-            both = registers.merged(signs, rests, 0x88008800)
+            both = registers.select_bits(signs, rests, 0x88008800)
             return both << 4 * (1 - i % 2) & _int32(0x81C081C0)
         magnitudes = word << 9 - 4 * i if i < 3 else word >> 3
         return word << 12 - 4 * i & _int32(0x80008000) | magnitudes & 0x0E000E00

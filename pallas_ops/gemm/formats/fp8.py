@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_ops.gemm.config import STRIP, Storage
 from pallas_ops.gemm.formats import base
 from pallas_ops.gemm.formats.base import STATIC, Packed, Strip, Tiling, Window
+from pallas_ops.gemm.formats.half import TILE
 from pallas_ops.mosaic import registers, threads, tma
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register
@@ -21,7 +22,7 @@ from pallas_ops.references.fp8 import Block
 from pallas_ops.runtime import gpu
 
 _PER_WORD, _FRAGMENT = 4, 16
-_TILE_ROWS, _TILE_BYTES = 8, 128
+_TILE_ROWS, _TILE_BYTES = TILE[0], 2 * TILE[1]
 
 
 @jax.tree_util.register_dataclass

@@ -82,8 +82,8 @@ def is_pallas(case):
 
 
 def launches(case, rows):
-    """A sort of over 1,024 ids takes two, and a layer of experts has three more, or for a lone
-    token on Hopper only those.
+    """A sort of over 1,024 ids takes two, and a layer of experts has three more, or for up to 512
+    ids only those.
 
     The delta rule needs its two chunked kernels only for more than a few tokens.
     """
@@ -92,7 +92,7 @@ def launches(case, rows):
     if case.op not in (po.sort_by_expert, po.fused_moe):
         return 1
     ids = case.types(rows)["ids"]
-    if case.op is po.fused_moe and ids.size == ids.shape[-1]:
+    if case.op is po.fused_moe and ids.size <= 512:
         return 3
     return 1 + (ids.size > 1024) + 3 * (case.op is po.fused_moe)
 

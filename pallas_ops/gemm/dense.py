@@ -23,7 +23,8 @@ from pallas_ops.gemm.epilogue import Epilogue, Fusion, Terms
 from pallas_ops.gemm.formats.base import Tokens, padded
 from pallas_ops.gemm.operands import Operands, Place, token_stages
 from pallas_ops.gemm.raw_tokens import RawTokens, Squares, TokenLoader
-from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile, LoneRows
+from pallas_ops.gemm.rows import LoneRows
+from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
 from pallas_ops.gemm.weights import Weights
 from pallas_ops.mosaic.launch import launch, share_registers, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline

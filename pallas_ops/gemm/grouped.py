@@ -2,7 +2,8 @@
 
 The kernel is persistent. Its last warpgroup is the producer, which gathers the tokens by
 `cp.async`, and copies the weights by TMA, or before Hopper by `cp.async` too. The others are
-consumers, whose epilogue scatters the result.
+consumers, whose epilogue scatters the result. A few rows are sorted by the producer, and a few
+tokens are put into the format's order and type by it, which saves the launches that would.
 
 A weight is the left operand of the tensor cores, so an accumulator holds the transposed product. A
 tile can then have any multiple of 16 tokens, and not only of 64.
@@ -25,13 +26,14 @@ from pallas_ops.gemm import dense, fp8_epilogue, sm80, sm90
 from pallas_ops.gemm import grouped_config as configs
 from pallas_ops.gemm.config import STRIP
 from pallas_ops.gemm.epilogue import Fusion, Terms, in_parts
-from pallas_ops.gemm.formats.base import Packed, Tokens, Window, padded
+from pallas_ops.gemm.formats.base import Format, Packed, Tokens, Window, padded
 from pallas_ops.gemm.formats.half import TILE, TiledHalf, Transposed
 from pallas_ops.gemm.fp8_epilogue import FP8Epilogue
 from pallas_ops.gemm.grouped_config import STAGED, GroupedConfig, GroupedProblem
 from pallas_ops.gemm.operands import Operands, Place, token_stages
-from pallas_ops.gemm.raw_tokens import RawTokens
-from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, LoneRows, SortedRows, Starts
+from pallas_ops.gemm.raw_tokens import RawTokens, TokenLoader
+from pallas_ops.gemm.rows import LoneRows, RowOrder, Rows, SortedRows, UnsortedRows
+from pallas_ops.gemm.scheduler import GroupedScheduler, GroupedTile, Starts
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.mosaic import copies, gather
 from pallas_ops.mosaic.launch import (
@@ -53,6 +55,9 @@ from pallas_ops.runtime.op import Kernel, Objection, tensor_core_kernels
 
 MAX_GROUPS = 2048
 _LINE_WORDS = 32
+
+type _Load = Callable[[Array, Array, Tokens], None]
+"""This brings a tile's tokens for a step, from a column on, to the step's stage, and commits it."""
 
 
 def kernels(run: Callable[..., Array], refuses: Objection) -> tuple[Kernel, ...]:
@@ -131,7 +136,7 @@ def gemm(
     name: str,
     x: Array | Tokens,
     stacks: Sequence[Any],
-    rows: SortedRows | LoneRows,
+    rows: Rows,
     fusion: Fusion,
     quantize_input: bool = False,
 ) -> Any:
@@ -150,8 +155,7 @@ def gemm(
             return dense.gemm(RawTokens(x, None, 0, 0), weights, fusion, rows, name)[:, :width]
         kind = format_of(parts[0], quantize_input)
         weights = Weights([kind.of(part, dtype).in_order() for part in parts], 1 + fusion.gated)
-        values, scales = x if isinstance(x, Tokens) else kind.tokens(x, parts[0])
-        tokens = Tokens(padded(values, gather.PIECE), scales)
+        tokens = _tokens(has_wgmma, x, kind, parts[0], rows)
         results = _launch(has_wgmma, name, tokens, weights, fusion, rows)
         if fusion.to_fp8:
             return fp8_epilogue.as_tokens(*results)
@@ -166,14 +170,37 @@ def gemm(
     return run(stacks, fusion)
 
 
+def _tokens(
+    has_wgmma: bool, x: Array | Tokens, kind: type[Format], stack: Any, routes: Rows
+) -> Tokens | RawTokens:
+    """With few rows to a group, the producer prepares them as it gathers them."""
+    if isinstance(x, Tokens):
+        return x
+    most = kind.most_raw_tokens(stack, has_norm=False) * shape_of(stack)[0]
+    if has_wgmma and routes.count(x) <= most:
+        return RawTokens(padded(x, gather.PIECE), None, 0, 0)
+    values, scales = kind.tokens(x, stack)
+    return Tokens(padded(values, gather.PIECE), scales)
+
+
 def _launch(
-    has_wgmma: bool, name: str, x: Tokens, weights: Weights, fusion: Fusion, routes: SortedRows
+    has_wgmma: bool,
+    name: str,
+    x: Tokens | RawTokens,
+    weights: Weights,
+    fusion: Fusion,
+    routes: Rows,
 ) -> list[Array]:
-    groups, width, depth = len(weights.format.arrays[0]), weights.columns, x.values.shape[1]
-    items, listed = len(routes.sizes), groups + routes.fills
-    rows = len(x.values if routes.sources is None else routes.sources) // items
+    staged = x.staged(weights.format) if isinstance(x, RawTokens) else x
+    groups, width, depth = len(weights.format.arrays[0]), weights.columns, staged.values.shape[1]
+    items, listed, keeps = 1, groups, False
+    if isinstance(routes, SortedRows):
+        items, listed, keeps = len(routes.sizes), groups + routes.fills, routes.kept is not None
+    rows = routes.count(x.values) // items
     shape = rows, groups, depth, width, weights.matrices
-    problem = GroupedProblem(*shape, weights.storage, fusion.to_fp8)
+    problem = GroupedProblem(
+        *shape, weights.storage, fusion.to_fp8, sorts=isinstance(routes, UnsortedRows)
+    )
     config = (configs.choose_sm90 if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
     most_tiles = columns * (min(listed, rows) + rows // config.tile_m)
@@ -183,13 +210,19 @@ def _launch(
     def kernel(index: Array, inputs: Any, results: Sequence[Ref], shared: _Shared) -> None:
         (x, weights, fusion, routes), warpgroup = inputs, warpgroup_index()
         item, number = split_index(index, blocks)
-        block = _Block(has_wgmma, config, shared, weights, routes, item * rows, groups, depth)
+        in_order = routes if shared.order is None else shared.order.rows
+        block = _Block(has_wgmma, config, shared, weights, in_order, item * rows, groups, depth)
+        list_groups = partial(scheduler.list_groups, shared.starts)
         each_tile = partial(scheduler.each_tile, number, shared.starts)
 
         @pl.when(warpgroup == config.consumers)
         def _() -> None:
             block.share_registers(is_consumer=False)
-            scheduler.list_groups(routes.sizes.at[item], shared.starts)
+            if shared.order is None:
+                list_groups(scheduler.read_sizes(routes.sizes.at[item], shared.starts))
+            else:
+                shared.order.sort(routes, groups, list_groups)
+            plgpu.barrier_arrive(shared.starts.are_known)
             block.finish_producing(each_tile(partial(block.produce, x)))
 
         @pl.when(warpgroup < config.consumers)
@@ -199,14 +232,14 @@ def _launch(
                 each_tile(partial(block.consume, warpgroup, fusion, results))
 
     y = jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), weights.format.dtype)
-    types = [y] * (1 if routes.kept is None else 1 + weights.matrices)
+    types = [y] * (1 + keeps * weights.matrices)
     return launch(
         name,
         kernel,
         blocks=items * blocks,
         inputs=(x, weights, fusion, routes),
         result_types=fp8_epilogue.result_types(*y.shape) if fusion.to_fp8 else types,
-        shared=[_Shared.scratch(config, x, weights, Starts.scratch(listed), fusion.to_fp8)],
+        shared=[_Shared.scratch(problem, config, staged, weights, Starts.scratch(listed))],
         gives_layouts=True,
         warpgroups=config.consumers + 1,
     )
@@ -219,13 +252,19 @@ class _Shared(NamedTuple):
     staged: Ref
     to_fp8: FP8Epilogue | None
     starts: Starts
+    order: RowOrder | None
     operands: Ref | None
 
     @classmethod
     def scratch(
-        cls, config: GroupedConfig, x: Tokens, weights: Weights, starts: Starts, to_fp8: bool
+        cls,
+        problem: GroupedProblem,
+        config: GroupedConfig,
+        x: Tokens,
+        weights: Weights,
+        starts: Starts,
     ) -> Self:
-        dtype, stages = weights.format.dtype, config.stages
+        dtype, stages, to_fp8 = weights.format.dtype, config.stages, problem.to_fp8
         tokens = token_stages(x, stages, config.chunks, config.tile_m, by_tma=False)
         parts = weights.scratch(config, stages, config.slots)
         arrivals = 1 + gpu.has_tma() * config.slots * len(parts)
@@ -236,6 +275,7 @@ class _Shared(NamedTuple):
             None if to_fp8 else plgpu.SMEM((config.consumers, STAGED, STRIP), dtype),
             FP8Epilogue.scratch(config.tile_m) if to_fp8 else None,
             starts,
+            RowOrder.scratch(problem.rows, problem.groups) if problem.sorts else None,
             operand_scratch(config.consumers, dtype),
         )
 
@@ -257,16 +297,13 @@ class _Block:
         if self.has_wgmma and self.config.tile_m > 64:
             share_registers(216, 72, is_consumer=is_consumer)
 
-    def produce(self, x: Tokens, tile: GroupedTile, first_step: Array) -> Array:
+    def produce(self, x: Tokens | RawTokens, tile: GroupedTile, first_step: Array) -> Array:
         config, pipeline, end = self.config, self.shared.pipeline, first_step + self._steps(tile)
-        rows = self._rows(self.routes.source, tile, config.tile_m)
         weights, ((x_views, x_scales), weight_stages) = (
             self.weights.of_group(tile.group),
             pipeline.smem,
         )
-        own = self.routes.source(
-            self.first_row + tile.row + jnp.minimum(thread_index(), tile.size - 1)
-        )
+        load = self._loader(x, tile) if isinstance(x, RawTokens) else self._gatherer(x, tile)
 
         @pl.loop(first_step, end)
         def _(step: Array) -> None:
@@ -278,13 +315,8 @@ class _Block:
                     self._start_copy(*window, [view.at[stage, slot] for view in views], full)
                     if self.has_wgmma and i == 0:
                         weights.advise_l2(config, is_read_once=self._reads_once, is_long=True)
-            for chunk in range(config.chunks):
-                target = x_views[0].at[stage, chunk]
-                gather.start_gather(x.values, rows, first + chunk * ATOM, target)
-                if x.scales is not None:
-                    block = jnp.minimum(lax.div(first, ATOM) + chunk, x.scales.shape[0] - 1)
-                    gather.start_word_gather(x.scales, (block, own), x_scales.at[stage, chunk])
-            pipeline.producer_commit_gathers(step)
+            scales = None if x_scales is None else x_scales.at[stage]
+            load(step, first, Tokens(x_views[0].at[stage], scales))
 
         return end
 
@@ -320,7 +352,7 @@ class _Block:
             for column in (place.column for place in places[:: weights.matrices]):
                 result = fusion.with_residual(fusion.activate(products), tile.row, column)
                 if shared.to_fp8 is not None:
-                    row_of = partial(self._row, lambda row: row, tile)
+                    row_of = partial(self._row, self.routes.target_by_row, tile)
                     shared.to_fp8.store(results, row_of, column, result, consumer)
                 else:
                     gather.scatter(results[0], rows, column, result, shared.staged.at[consumer])
@@ -336,6 +368,31 @@ class _Block:
         form = self.weights.format
         has_whole_lines = isinstance(form, Packed) and form.arrays[0].shape[-1] % _LINE_WORDS == 0
         return has_whole_lines and self.config.tile_m == gather.PASS
+
+    def _gatherer(self, x: Tokens, tile: GroupedTile) -> _Load:
+        rows = self._rows(self.routes.source, tile, self.config.tile_m)
+        own = self._clamped(self.routes.source, tile, thread_index())
+
+        def load(step: Array, first_k: Array, stage: Tokens) -> None:
+            for chunk in range(self.config.chunks):
+                gather.start_gather(x.values, rows, first_k + chunk * ATOM, stage.values.at[chunk])
+                if x.scales is not None and stage.scales is not None:
+                    block = jnp.minimum(lax.div(first_k, ATOM) + chunk, x.scales.shape[0] - 1)
+                    gather.start_word_gather(x.scales, (block, own), stage.scales.at[chunk])
+            self.shared.pipeline.producer_commit_gathers(step)
+
+        return load
+
+    def _loader(self, x: RawTokens, tile: GroupedTile) -> _Load:
+        loader = TokenLoader(x, self.weights.format, self.config)
+        row_of = partial(self._clamped, self.routes.source, tile)
+
+        def load(step: Array, first_k: Array, stage: Tokens) -> None:
+            loader.gather(first_k, stage, tile.size, row_of)
+            plgpu.commit_smem()
+            self.shared.pipeline.producer_commit(step)
+
+        return load
 
     def _start_copy(self, ref: Ref, window: Window, views: Sequence[Ref], full: Barrier) -> None:
         """Starts copying a window of a weight, with zeros for what lies outside it."""
@@ -362,5 +419,8 @@ class _Block:
         return [self._row(route, tile, token) for token in gather.token_index(count)]
 
     def _row(self, route: Callable[[Array], Array], tile: GroupedTile, token: Array) -> Array:
-        own = route(self.first_row + tile.row + jnp.minimum(token, tile.size - 1))
-        return jnp.where(token < tile.size, own, -1)
+        return jnp.where(token < tile.size, self._clamped(route, tile, token), -1)
+
+    def _clamped(self, route: Callable[[Array], Array], tile: GroupedTile, token: Array) -> Array:
+        """A token past the tile's end gets the row of the last."""
+        return route(self.first_row + tile.row + jnp.minimum(token, tile.size - 1))

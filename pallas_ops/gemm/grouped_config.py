@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 
 from pallas_ops.gemm.config import MAX_TILE_M, STRIP, Storage
 from pallas_ops.mosaic.gather import PASS
+from pallas_ops.mosaic.registers import THREADS
 from pallas_ops.mosaic.tma import ATOM
 from pallas_ops.runtime import gpu
 
@@ -25,6 +26,7 @@ class GroupedProblem(NamedTuple):
 
     Attributes:
       to_fp8: Whether the epilogue rounds the result to FP8, which takes two consumers.
+      sorts: Whether each block sorts the rows, in its shared memory.
     """
 
     rows: int
@@ -34,6 +36,7 @@ class GroupedProblem(NamedTuple):
     matrices: int
     storage: Storage
     to_fp8: bool = False
+    sorts: bool = False
 
     @property
     def likely_rows(self) -> int:
@@ -84,6 +87,8 @@ class GroupedConfig:
         stage = self.tile_k * (2 * self.tile_m + self.slots * self.tile_n * bits / 8)
         staged = self.tile_m + -self.tile_m % STRIP if problem.to_fp8 else STAGED
         others = _SMALL_BUFFERS + 8 * problem.groups + 2 * self.consumers * staged * STRIP
+        if problem.sorts:
+            others += 2048 * pl.cdiv(problem.groups, THREADS) + 1024 * pl.cdiv(problem.rows, 128)
         free = smem // self.blocks_per_sm - others
         return replace(self, stages=min(self.stages, int(free // stage)))
 

@@ -15,7 +15,7 @@ from pallas_ops.gemm.formats.half import TILE, TiledHalf
 from pallas_ops.gemm.formats.w8a8 import W8A8
 from pallas_ops.gemm.grouped import is_quantized
 from pallas_ops.gemm.raw_tokens import RawTokens
-from pallas_ops.gemm.scheduler import SortedRows
+from pallas_ops.gemm.rows import SortedRows
 from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wgmma, refusal
 from pallas_ops.norm import kernels as norms
 from pallas_ops.quant.api.weight import shape_of

@@ -1,11 +1,11 @@
-"""A few tokens that the dense GEMM's producer loads with its threads, where TMA only could copy.
+"""A few tokens that a GEMM's producer loads with its threads, where a copy could change nothing.
 
 On their way to a stage they take an RMSNorm's weight, and the order and type that the format wants.
 The epilogue divides each token's sums by its root mean square. That saves the launches before it.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.config import STRIP, VERY_FEW_TOKENS, Config
-from pallas_ops.gemm.formats.base import RUN, STATIC, Format, Packed, Tokens
+from pallas_ops.gemm.formats.base import RUN, STATIC, Format, Packed, Tiling, Tokens
 from pallas_ops.mosaic import gather, sm90, threads
 from pallas_ops.mosaic.gather import PIECE
-from pallas_ops.mosaic.launch import split_index
+from pallas_ops.mosaic.launch import ceil_div, split_index
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.registers import THREADS, Register, thread_index
 
@@ -88,7 +88,7 @@ class TokenLoader:
 
     x: RawTokens
     format: Format
-    config: Config
+    tiling: Tiling
 
     def no_squares(self) -> list[Register]:
         return [threads.each(0.0)] * pl.cdiv(self.x.rows, _TEAMS)
@@ -117,6 +117,18 @@ class TokenLoader:
                 self._store(stage, piece, values)
         return squares
 
+    def gather(
+        self, first_k: Array, stage: Tokens, tokens: Array, row_of: Callable[[Register], Register]
+    ) -> None:
+        """Fills a stage's first `tokens` from any rows, in only as many passes as they need."""
+        assert self.x.norm is None
+
+        @pl.loop(0, ceil_div(tokens * self._runs, _TEAMS))
+        def _(i: Array) -> None:
+            token, run = split_index(i * _TEAMS + (thread_index() >> 4), self._runs)
+            piece = self._read(first_k, row_of(token), token, run, token < tokens)
+            self._store(stage, piece, piece.values)
+
     def publish(self, squares: Sequence[Register], target: Squares) -> None:
         for i, own in enumerate(squares):
             part, token = split_index(i * _TEAMS + (thread_index() >> 4), self.x.rows)
@@ -125,23 +137,37 @@ class TokenLoader:
             threads.write(target.parts, [part, token], total, is_first)
         plgpu.barrier_arrive(target.are_known)
 
+    @property
+    def _per_k(self) -> int:
+        """A step along K, which counts FP8 in pairs, is this many columns."""
+        return 2 // self.format.token_bytes
+
+    @property
+    def _runs(self) -> int:
+        """A token has this many in a stage."""
+        assert self.tiling.tile_k * self._per_k % RUN == 0
+        return self.tiling.tile_k * self._per_k // RUN
+
     def _pieces(self, first_k: Array) -> Iterator[_Piece]:
-        (m, k), per_k = self.x.values.shape, 2 // self.format.token_bytes
-        assert self.config.tile_k * per_k % RUN == 0
-        runs, in_run = self.config.tile_k * per_k // RUN, (thread_index() & _LANES - 1) * PIECE
+        m, runs = self.x.values.shape[0], self._runs
 
         def read(first: int) -> _Piece:
             run, token = split_index(first + (thread_index() >> 4), self.x.rows)
-            column, is_staged = first_k * per_k + run * RUN + in_run, (token < m) & (run < runs)
-            place, is_real = jnp.minimum(column, k - PIECE), is_staged & (column < k)
-            values = threads.read_run(self.x.values, [jnp.minimum(token, m - 1), place], PIECE)
-            weights = None if self.x.norm is None else threads.read_run(self.x.norm, [place], PIECE)
-            return _Piece(
-                token, run, is_staged, [jnp.where(is_real, x, 0) for x in values], weights
-            )
+            is_staged = (token < m) & (run < runs)
+            return self._read(first_k, jnp.minimum(token, m - 1), token, run, is_staged)
 
         for firsts in itertools.batched(range(0, self.x.rows * runs, _TEAMS), _AT_ONCE):
             yield from list(map(read, firsts))
+
+    def _read(
+        self, first_k: Array, row: Register, token: Register, run: Register, is_staged: Register
+    ) -> _Piece:
+        k, in_run = self.x.values.shape[1], (thread_index() & _LANES - 1) * PIECE
+        column = first_k * self._per_k + run * RUN + in_run
+        place, is_real = jnp.minimum(column, k - PIECE), is_staged & (column < k)
+        values = threads.read_run(self.x.values, [row, place], PIECE)
+        weights = None if self.x.norm is None else threads.read_run(self.x.norm, [place], PIECE)
+        return _Piece(token, run, is_staged, [jnp.where(is_real, x, 0) for x in values], weights)
 
     def _store(self, stage: Tokens, piece: _Piece, values: Sequence[Register]) -> None:
         lane, each = thread_index() & _LANES - 1, RUN * self.format.token_bytes // 4

@@ -5,24 +5,23 @@ there are several waves of tall tiles. A grouped GEMM is persistent: each block 
 tiles for itself, and takes every so many.
 """
 
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.gemm.config import FEW_TOKENS, Config, Problem
-from pallas_ops.gemm.formats.base import STATIC
 from pallas_ops.mosaic import threads
 from pallas_ops.mosaic.gather import PASS
 from pallas_ops.mosaic.launch import ceil_div, persistent_blocks, split_index
 from pallas_ops.mosaic.refs import Barrier, Ref
-from pallas_ops.mosaic.registers import THREADS, Register, thread_index
+from pallas_ops.mosaic.registers import Register
 
 _BAND = 8  # This many tiles of tokens go through the columns together, so that they stay in L2.
 
@@ -58,19 +57,6 @@ class DenseTile:
         first = lax.rem(consumer, config.consumers_n) * config.strips
         own = [first + i for i in range(config.strips)]
         return [(matrix, strip) for strip in own for matrix in range(config.matrices)]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LoneRows:
-    """Row `i` takes `x[i // repeats]` to `y[i]` as a dense product of its own, so it needs no sort.
-
-    Its matrix is `ids[i] - first_id[0]` of a stack. If there is none, the row is not written.
-    """
-
-    ids: Ref
-    first_id: Ref
-    repeats: int = field(metadata=STATIC)
 
 
 @dataclass(frozen=True)
@@ -128,33 +114,6 @@ class GroupedTile(NamedTuple):
     column: Array
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class SortedRows:
-    """Row `i` takes `x[sources[i]]` to `y[targets[i]]`. Without a table, it is its own index.
-
-    Attributes:
-      sizes: `[items, groups]`. Each item has an equal share of the rows.
-      fills: Whether the rows after an item's last group get zeros. If not, they hold anything.
-      kept: With this table, the products before the activation go to those rows of more results.
-    """
-
-    sizes: Ref
-    sources: Ref | None = None
-    targets: Ref | None = None
-    fills: bool = field(default=False, metadata=STATIC)
-    kept: Ref | None = None
-
-    def source(self, row: Register) -> Register:
-        return row if self.sources is None else threads.read(self.sources, [row])
-
-    def target(self, row: Register) -> Register:
-        return row if self.targets is None else threads.read(self.targets, [row])
-
-    def keeper(self, row: Register) -> Register:
-        return threads.read(self.kept, [row])
-
-
 class Starts(NamedTuple):
     """Shared memory with each group's first row and first tile, and then where the last ends."""
 
@@ -168,6 +127,10 @@ class Starts(NamedTuple):
         table = plgpu.SMEM((groups + 1,), jnp.int32)
         return cls(table, table, plgpu.SMEM((2, threads.WARPS), jnp.int32), plgpu.Barrier())
 
+    @property
+    def groups(self) -> int:
+        return self.rows.size - 1
+
 
 @dataclass(frozen=True)
 class GroupedScheduler:
@@ -178,34 +141,37 @@ class GroupedScheduler:
     columns: int
     blocks: int
 
-    def list_groups(self, sizes: Ref, starts: Starts) -> None:
-        """Fills `starts`. A group past those in `sizes` takes the rows that are left."""
-        groups = starts.rows.size - 1
-        each = pl.cdiv(groups, THREADS)
-        own = [thread_index() * each + i for i in range(each)]
+    def read_sizes(self, sizes: Ref, starts: Starts) -> list[Register]:
+        """Reads those of the thread's own groups. One past `sizes` takes the rows that are left."""
 
         def size(group: Array) -> Array:
             given = threads.read(sizes, [jnp.minimum(group, sizes.size - 1)])
             return jnp.where(group < sizes.size, jnp.clip(given, 0, self.rows), self.rows)
 
+        return list(map(size, threads.in_runs(starts.groups)))
+
+    def list_groups(self, starts: Starts, sizes: Sequence[Register]) -> list[Register]:
+        """Fills `starts` from the sizes of the thread's groups, and returns their first rows."""
+        own = threads.in_runs(starts.groups)
+
         def add_up_to_rows(a: Array, b: Array) -> Array:
             return jnp.minimum(a + b, self.rows)
 
-        rows = threads.running_sums(list(map(size, own)), starts.warp_sums.at[0], add_up_to_rows)
-        counts = [ceil_div(rows[i + 1] - rows[i], self.tile_m) for i in range(each)]
+        rows = threads.running_sums(sizes, starts.warp_sums.at[0], add_up_to_rows)
+        counts = [ceil_div(stop - start, self.tile_m) for start, stop in itertools.pairwise(rows)]
         tiles = threads.running_sums(counts, starts.warp_sums.at[1])
         for table, sums in (starts.rows, rows), (starts.tiles, tiles):
             threads.write(table, [0], 0, where=own[0] == 0)
             for group, end in zip(own, sums[1:], strict=True):
-                threads.write(table, [group + 1], end, where=group < groups)
-        plgpu.barrier_arrive(starts.are_known)
+                threads.write(table, [group + 1], end, where=group < starts.groups)
+        return rows[:-1]
 
     def each_tile(
         self, block: Array, starts: Starts, run: Callable[[GroupedTile, Array], Array]
     ) -> Array:
         """Calls `run(tile, step)` on a block's tiles. It returns the pipeline's next step."""
         plgpu.barrier_wait(starts.are_known)
-        total = starts.tiles[starts.tiles.size - 1] * self.columns
+        total = starts.tiles[starts.groups] * self.columns
 
         def visit(wave: Array, step: Array) -> Array:
             return run(self._tile(wave * self.blocks + block, starts), step)
@@ -214,7 +180,7 @@ class GroupedScheduler:
 
     def _tile(self, index: Array, starts: Starts) -> GroupedTile:
         """Tiles with the same part of a matrix are neighbours, so that it is read from L2."""
-        groups, group, number = starts.tiles.size - 1, jnp.int32(0), lax.div(index, self.columns)
+        groups, group, number = starts.groups, jnp.int32(0), lax.div(index, self.columns)
         for power in reversed(range((groups - 1).bit_length())):
             later = jnp.minimum(group + 2**power, groups)
             group = lax.select(starts.tiles[later] <= number, later, group)

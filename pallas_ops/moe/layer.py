@@ -1,8 +1,9 @@
 """A whole layer of experts: a sort, two grouped matmuls and a weighted sum.
 
 The first matmul gathers its tokens as it reads them, and gates its results as it writes them. The
-second writes a token's results side by side, where they are added in the order of its slots. A lone
-token's slots have different experts, so each is a dense product, with no sort.
+second writes a token's results side by side, where they are added in the order of its slots. A few
+tokens' slots are sorted inside each matmul. A lone token's have different experts, so each is a
+dense product, with no sort.
 """
 
 import math
@@ -16,7 +17,7 @@ from jax import Array, lax
 
 from pallas_ops.gemm import grouped
 from pallas_ops.gemm.epilogue import Fusion
-from pallas_ops.gemm.scheduler import LoneRows, SortedRows
+from pallas_ops.gemm.rows import MOST_UNSORTED, LoneRows, SortedRows, UnsortedRows
 from pallas_ops.moe.sort import sort
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic.rowwise import Block, Columns, RowMap, Rows, map_rows
@@ -77,11 +78,12 @@ def fused_moe(
 
 def _rows(
     ids: Array, experts: Array, is_lone: bool, keeps: bool
-) -> Sequence[SortedRows | LoneRows]:
+) -> Sequence[SortedRows | UnsortedRows]:
     """Returns the rows of each matmul. A static first expert is a constant, and takes no launch."""
     k, first = ids.shape[-1], experts[0]
-    if is_lone:
-        return [LoneRows(ids.ravel(), first, repeats) for repeats in (k, 1)]
+    if is_lone or (max(ids.size, len(experts)) <= MOST_UNSORTED and not keeps):
+        kind = LoneRows if is_lone else UnsortedRows
+        return [kind(ids.ravel(), first, repeats) for repeats in (k, 1)]
     sizes, _, (sources, targets) = sort(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), first
     )

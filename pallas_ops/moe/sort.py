@@ -1,13 +1,10 @@
 """A stable counting sort of the tokens' choices, by expert.
 
-Each warp takes a run of the ids and counts them. The counts say where the warp's part of each
-expert begins, and it then places its ids in order. With several blocks, a launch before this one
-tells each what the others have counted. Only sums are atomic, so no order is left to chance.
+With several blocks, a launch before this one tells each what the others have counted.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_ops.moe.topk import too_many
 from pallas_ops.mosaic import threads
+from pallas_ops.mosaic.counting_sort import CountingSort, counters_for
 from pallas_ops.mosaic.launch import launch, split_index
-from pallas_ops.mosaic.registers import THREADS, Register, thread_index
-from pallas_ops.mosaic.threads import LANES, WARPS
+from pallas_ops.mosaic.refs import Ref
+from pallas_ops.mosaic.registers import THREADS, Register
+from pallas_ops.mosaic.threads import WARPS
 
 _BATCH = 8  # The ids that a thread reads at once.
 _MOST_BLOCKS = 64  # Each reads the counts of all.
@@ -59,21 +58,22 @@ def sort(
     items, count = ids.shape
     batch = min(_BATCH, pl.cdiv(count, THREADS))
     steps = pl.cdiv(count, _MOST_BLOCKS * batch * THREADS)
-    blocks, owned = pl.cdiv(count, steps * batch * THREADS), pl.cdiv(experts, THREADS)
-    counters = plgpu.SMEM((WARPS, owned * THREADS), jnp.int32)
+    blocks, counters = pl.cdiv(count, steps * batch * THREADS), counters_for(experts)
 
-    def block_at(index: Array, inputs: Any, counters: Any) -> _Block:
+    def block_at(index: Array, inputs: Any, counters: Ref) -> tuple[Array, CountingSort]:
         item, number = split_index(index, blocks)
         ids, first = inputs[0].at[item], 0 if inputs[1] is None else inputs[1][0]
-        return _Block(ids, first, experts, counters, item, number, steps, batch)
+        return item, CountingSort(ids, first, experts, counters, batch, steps, number)
 
-    def count_ids(index: Array, inputs: Any, table: Any, counters: Any) -> None:
-        block = block_at(index, inputs, counters)
-        for expert, by_warp in zip(block.own_experts, block.count(), strict=True):
-            threads.write(table, [block.item, block.number, expert], sum(by_warp))
+    def count_ids(index: Array, inputs: Any, table: Ref, counters: Ref) -> None:
+        item, block = block_at(index, inputs, counters)
+        for expert, by_warp in zip(block.own_bins, block.count(), strict=True):
+            threads.write(table, [item, block.part, expert], sum(by_warp))
 
-    def place_ids(index: Array, inputs: Any, result: Sorted, counters: Any, scratch: Any) -> None:
-        block_at(index, inputs, counters).sort(inputs[2], fields, result, scratch)
+    def place_ids(index: Array, inputs: Any, result: Sorted, counters: Ref, scratch: Ref) -> None:
+        item, block = block_at(index, inputs, counters)
+        table = None if inputs[2] is None else inputs[2].at[item]
+        _sort_part(block, item, table, fields, result, scratch)
 
     def ints(*shape: int) -> Any:
         return jax.ShapeDtypeStruct((items, *shape), jnp.int32)
@@ -92,107 +92,59 @@ def sort(
 
     table = None
     if blocks > 1:
-        table = run("count_by_expert", count_ids, None, ints(blocks, owned * THREADS), counters)
+        table = run("count_by_expert", count_ids, None, ints(blocks, counters.shape[1]), counters)
     types = Sorted(
         ints(experts), ints(experts + 1), [ints(count) for _ in jax.eval_shape(fields, 0, 0)]
     )
     return run("sort_by_expert", place_ids, table, types, counters, plgpu.SMEM((WARPS,), jnp.int32))
 
 
-@dataclass(frozen=True)
-class _Block:
-    """Block `number` of row `item`. Its threads take `batch` ids each in each of `steps`."""
+def _sort_part(
+    block: CountingSort,
+    item: Array,
+    table: Ref | None,
+    fields: Callable[..., Any],
+    result: Sorted,
+    scratch: Ref,
+) -> None:
+    """Lists a block's ids of row `item`. `table` has each block's counts, if there are several."""
+    own, counts = block.own_bins, block.count()
+    if table is None:
+        totals, earlier = list(map(threads.total, counts)), [0] * len(own)
+    else:
+        totals, earlier = _add_up(block, table)
+    offsets = threads.running_sums(totals, scratch)
+    kept = threads.total(threads.read_run(scratch, [0], WARPS))
 
-    ids: Any
-    first_expert: Array | int
-    experts: int
-    counters: Any
-    item: Array
-    number: Array
-    steps: int
-    batch: int
+    def list_id(index: Register, expert: Register, is_one: Register, place: Register) -> None:
+        is_spare = (index >= kept) & (index < block.keys.size)
+        for ref, value in zip(result.lists, fields(index, expert), strict=True):
+            threads.write(ref, [item, place], value, where=is_one)
+            threads.write(ref, [item, index], -1, where=is_spare)
 
-    @property
-    def own_experts(self) -> list[Register]:
-        """The experts whose counters this thread adds up."""
-        count = self.counters.shape[1] // THREADS
-        return [thread_index() * count + i for i in range(count)]
+    block.place(counts, [offsets[i] + count for i, count in enumerate(earlier)], list_id)
 
-    def each_id(self, visit: Callable[[Register, Register, Register], None]) -> None:
-        """Calls `visit(index, expert, whether it is one)` on the warp's run, in order."""
-        run = self.number * WARPS + threads.warp_index()
+    @pl.when(block.part == 0)
+    def _() -> None:
+        threads.write(result.offsets, [item, 0], 0, where=own[0] == 0)
+        for expert, total, end in zip(own, totals, offsets[1:], strict=True):
+            threads.write(result.counts, [item, expert], total, expert < block.bins)
+            threads.write(result.offsets, [item, expert + 1], end, expert < block.bins)
 
-        @pl.loop(0, self.steps)
-        def _(step: Array) -> None:
-            first = (run * self.steps + step) * (self.batch * LANES) + threads.lane_index()
-            indices, last = [first + i * LANES for i in range(self.batch)], self.ids.size - 1
-            ids = [threads.read(self.ids, [jnp.minimum(index, last)]) for index in indices]
-            for index, given in zip(indices, ids, strict=True):
-                expert = given - self.first_expert
-                visit(index, expert, (index <= last) & (expert >= 0) & (expert < self.experts))
 
-    def count(self) -> list[tuple[Register, ...]]:
-        """Counts the ids in each warp's run, for each of the thread's own experts."""
-        counters, warp, own = self.counters, threads.warp_index(), self.own_experts
-        for expert in own:
-            for other in range(WARPS):
-                threads.write(counters, [other, expert], 0)
-        threads.synchronize()
-        self.each_id(lambda _, expert, is_one: threads.add(counters, [warp, expert], 1, is_one))
-        threads.synchronize()
-        by_warp = (threads.read_run(counters, [i, own[0]], len(own)) for i in range(WARPS))
-        return list(zip(*by_warp, strict=True))
+def _add_up(block: CountingSort, table: Ref) -> Any:
+    """Counts the ids of the thread's own experts in all blocks, and in the earlier ones."""
+    own, blocks = block.own_bins, table.shape[0]
+    at_once = min(blocks, max(_TABLE_BATCH // len(own), 1))
 
-    def sort(self, table: Any, fields: Callable[..., Any], result: Sorted, scratch: Any) -> None:
-        own, counted = self.own_experts, self.count()
-        if table is None:
-            totals, earlier = list(map(threads.total, counted)), [0] * len(own)
-        else:
-            totals, earlier = self._add_up(table.at[self.item])
-        offsets = threads.running_sums(totals, scratch)
-        for i, expert in enumerate(own):
-            place = offsets[i] + earlier[i]
-            for warp, count in enumerate(counted[i]):
-                threads.write(self.counters, [warp, expert], place)
-                place += count
-        threads.synchronize()
-        self._place(fields, result.lists, kept=threads.total(threads.read_run(scratch, [0], WARPS)))
+    def step(i: Array, sums: Any) -> Any:
+        for other in (i * at_once + j for j in range(at_once)):
+            counts = threads.read_run(table, [jnp.minimum(other, blocks - 1), own[0]], len(own))
+            factors = ((other < stop).astype(jnp.int32) for stop in (blocks, block.part))
+            sums = [
+                [total + count * factor for total, count in zip(totals, counts, strict=True)]
+                for totals, factor in zip(sums, factors, strict=True)
+            ]
+        return sums
 
-        @pl.when(self.number == 0)
-        def _() -> None:
-            threads.write(result.offsets, [self.item, 0], 0, where=own[0] == 0)
-            for expert, total, end in zip(own, totals, offsets[1:], strict=True):
-                threads.write(result.counts, [self.item, expert], total, expert < self.experts)
-                threads.write(result.offsets, [self.item, expert + 1], end, expert < self.experts)
-
-    def _add_up(self, table: Any) -> Any:
-        """Counts the ids of the thread's own experts in all blocks, and in the earlier ones."""
-        own, blocks = self.own_experts, table.shape[0]
-        at_once = min(blocks, max(_TABLE_BATCH // len(own), 1))
-
-        def step(i: Array, sums: Any) -> Any:
-            for other in (i * at_once + j for j in range(at_once)):
-                counts = threads.read_run(table, [jnp.minimum(other, blocks - 1), own[0]], len(own))
-                factors = ((other < stop).astype(jnp.int32) for stop in (blocks, self.number))
-                sums = [
-                    [total + count * factor for total, count in zip(totals, counts, strict=True)]
-                    for totals, factor in zip(sums, factors, strict=True)
-                ]
-            return sums
-
-        return lax.fori_loop(0, pl.cdiv(blocks, at_once), step, [[threads.each(0)] * len(own)] * 2)
-
-    def _place(self, fields: Callable[..., Any], lists: Sequence[Any], kept: Register) -> None:
-        def visit(index: Register, expert: Register, is_one: Register) -> None:
-            rank, count = threads.matches(jnp.where(is_one, expert, -1))
-            counter = [threads.warp_index(), jnp.where(is_one, expert, 0)]
-            first = threads.read(self.counters, counter)
-            threads.synchronize_warp()
-            threads.write(self.counters, counter, first + count, where=is_one & (rank == 0))
-            threads.synchronize_warp()
-            is_spare = (index >= kept) & (index < self.ids.size)
-            for ref, value in zip(lists, fields(index, expert), strict=True):
-                threads.write(ref, [self.item, first + rank], value, where=is_one)
-                threads.write(ref, [self.item, index], -1, where=is_spare)
-
-        self.each_id(visit)
+    return lax.fori_loop(0, pl.cdiv(blocks, at_once), step, [[threads.each(0)] * len(own)] * 2)

@@ -78,6 +78,12 @@ def dealt(count: int) -> list[Register]:
     return [first + lane_index() for first in range(0, count, LANES)]
 
 
+def in_runs(count: int) -> list[Register]:
+    """The numbers from 0 on, in a run for each thread, until `count` are out."""
+    size = math.ceil(count / THREADS)
+    return [thread_index() * size + i for i in range(size)]
+
+
 def total(values: Iterable[Register]) -> Register:
     """The sum of a thread's own values."""
     return functools.reduce(jnp.add, values)

@@ -13,7 +13,7 @@ import pallas_ops as po
 from benchmarks.timing import lower_repeatable
 from pallas_ops.check.case import Case, integers, normal
 from pallas_ops.check.cases import CASES
-from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product
+from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
 from pallas_ops.moe.cases import routed
 from pallas_ops.norm import kernels as norm_kernels
 from pallas_ops.rows.cases import typed
@@ -110,9 +110,7 @@ def test_any_shape_compiles(op, h100s):
     @given(shapes.CASES[op], shapes.rows)
     def compiles(case, rows):
         note(str(case))
-        found, usual = instructions(compiled(case, rows, h100s))["pallas"], launches(case, rows)
-        may_sort = case.op is po.fused_moe and usual == 3  # A lone token, if its widths are odd.
-        assert usual <= found <= usual + may_sort
+        assert instructions(compiled(case, rows, h100s))["pallas"] == launches(case, rows)
 
     compiles()
 
@@ -121,6 +119,14 @@ def test_any_shape_compiles(op, h100s):
 def test_a_look_up_compiles_with_columns_left_over(width, h100s):
     case = Case(po.add_type_rows, "", lambda n: typed(n, width))
     assert instructions(compiled(case, 4099, h100s))["pallas"] == 1
+
+
+@pytest.mark.parametrize(("stored", "quantize_input"), [(mxfp4, False), (fp8, True)])
+def test_a_few_tokens_of_quantised_experts_take_three_launches(stored, quantize_input, h100s):
+    stacks = {"gate_up": stored(32, 256, 256), "down": stored(32, 256, 128)}
+    arguments = routed(16, 32, 4, 256, 128, quantize_input=quantize_input) | stacks
+    program = compiled(Case(po.fused_moe, "", lambda _: arguments), 16, h100s)
+    assert instructions(program) == {"pallas": 3}
 
 
 def test_tokens_that_two_ops_share_are_quantised_once(h100s):

@@ -9,8 +9,10 @@ import pallas_ops as po
 from pallas_ops.check.case import BF16
 from pallas_ops.gemm import config, grouped_config
 from pallas_ops.gemm.formats.half import TiledHalf
+from pallas_ops.gemm.rows import MOST_UNSORTED
 from pallas_ops.gemm.scheduler import DenseTile
 from pallas_ops.gemm.weights import format_of
+from pallas_ops.runtime import gpu
 
 FORMATS = {
     "bf16": lambda w: w,
@@ -37,6 +39,11 @@ def test_a_pipeline_of_two_stages_always_fits(name, matrices):
         assert chosen.stages >= min(2, chosen.steps(problem))
         experts = grouped_config.GroupedProblem(8 * m, 8, k, n, matrices, storage)
         assert grouped_config.choose_sm90(experts).stages >= 2
+        sorting = experts._replace(rows=min(8 * m, MOST_UNSORTED), sorts=True)
+        for groups in 1, 8, 32, MOST_UNSORTED:
+            assert grouped_config.choose_sm90(sorting._replace(groups=groups)).stages >= 2
+            with gpu.assumed_capability((8, 6)):
+                assert grouped_config.choose_sm80(sorting._replace(groups=groups)).stages >= 2
 
 
 @pytest.mark.parametrize(("is_h200", "consumers"), [(False, 1), (True, 4)])

@@ -44,6 +44,15 @@ PIECE = 8
 _PASS_BYTES = 2 * PASS * ATOM
 _WORD = plgpu.ShapeDtypeStruct((THREADS,), jnp.int32, LAYOUT)
 
+_EVICT_FIRST = (
+    ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+    ".reg .b32 target; min.u32 target, $2, 0xffffff0;"
+)
+"""CUDA 13.0 encodes a copy with a policy wrongly if part of its target is in a uniform register.
+
+The `min` changes no address, and keeps the assembler from taking it apart.
+"""
+
 
 def token_index(count: int) -> list[Register]:
     """Returns the thread's token in each pass over `count` of them."""
@@ -77,12 +86,13 @@ def start_gather(ref: Ref, rows: Sequence[Register], column: Array, target: Ref)
 
 
 def start_head_gather(
-    ref: Ref, rows: Sequence[Register], first: Array, width: int, target: Ref
+    ref: Ref, rows: Sequence[Register], first: Array, width: int, target: Ref, *, once: bool = False
 ) -> None:
     """Starts copying the `width` columns from `first` on to `target`, `[chunks, tokens, ATOM]`.
 
     The rest of `target` gets zeros, as does a token that has no row. `width` must make a multiple
     of 4 bytes, and divide `first`. FP8 lands in the first half of each piece, for `widen`.
+    What is read only `once` is the first to leave L2.
     """
     chunks, tokens, _ = target.shape
     if gpu.is_simulated.value:
@@ -95,18 +105,20 @@ def start_head_gather(
 
     run, itemsize = math.gcd(width, PIECE), ref.dtype.itemsize
     size = run * itemsize
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    hint, to, policy = (".L2::cache_hint", "target", ", policy") if once else ("", "$2", "")
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{hint}.L2::128B"
 
     def ptx(pass_: int) -> str:
         """`$0` is the row, `$1` the thread's first column in the head, and `$2` the target."""
-        lines = ["{ .reg .pred none, skips; setp.lt.s32 none, $0, 0;"]
+        lines = ["{ .reg .pred none, skips; setp.lt.s32 none, $0, 0;", *[_EVICT_FIRST] * once]
         for chunk, part in np.ndindex(chunks, PIECE // run):
             column = chunk * ATOM + part * run
             place = 2 * chunk * tokens * ATOM + pass_ * _PASS_BYTES + part * size
             skips = "none" if (chunk + 1) * ATOM <= width else "skips"
             if skips == "skips":
                 lines.append(f"setp.ge.or.s32 skips, $1, {width - column}, none;")
-            lines.append(f"{copy} [$2 + {place}], [$3 + {column * itemsize}], {size}, {skips};")
+            addresses = f"[{to} + {place}], [$3 + {column * itemsize}]"
+            lines.append(f"{copy} {addresses}, {size}, {skips}{policy};")
         return " ".join([*lines, "}"])
 
     tiles = plgpu.RefType(tma.swizzled(ATOM, target.dtype))

@@ -1,5 +1,6 @@
-"""The machine code keeps `wgmma`'s left operands intact. CI runs this on its oldest CUDA too."""
+"""The machine code is free of the assembler's known faults. CI runs this on its oldest CUDA too."""
 
+import re
 from functools import partial
 
 import jax
@@ -7,8 +8,8 @@ import pytest
 from jax.sharding import make_single_device_sharding
 
 import pallas_ops as po
-from pallas_ops.attention.cases import packed
-from pallas_ops.check.case import BF16, F16, Case
+from pallas_ops.attention.cases import latent, packed, paged
+from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
 from pallas_ops.moe.cases import routed
 from tests.compile.sass import Kernel
@@ -77,6 +78,22 @@ def test_so_do_experts_with_many_consumers(tokens, assembled):
     stacks = {"gate_up": mxfp4(128, 1536, 2048), "down": mxfp4(128, 2048, 768)}
     kernel = assembled(po.fused_moe, routed(tokens, 128, 8, 2048, 768) | stacks)
     assert not kernel("gate_up").races() | kernel("down").races()
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        (po.paged_attention, paged(8, (64, 4), 128)),
+        (po.paged_attention, paged(8, (32, 2), 100, queries=2, stored=E4M3)),
+        (po.mla_attention, latent(8, 16)),
+    ],
+    ids=["bf16", "fp8", "latent"],
+)
+def test_a_gather_with_a_policy_has_its_whole_target_in_one_register(op, arguments, assembled):
+    lines = assembled(op, arguments)(op.__name__).lines
+    targets = re.findall(r"LDGSTS\.\S+ \[(.*?)\]", "\n".join(lines))
+    assert targets
+    assert not [target for target in targets if "UR" in target]
 
 
 @pytest.mark.parametrize(("pending", "races"), [(0, set()), (1, {"MOV R9, R2"})])

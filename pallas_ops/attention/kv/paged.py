@@ -24,6 +24,7 @@ from pallas_ops.mosaic.launch import split_index
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.registers import Register, thread_index
 from pallas_ops.mosaic.tma import ATOM
+from pallas_ops.runtime import gpu
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ class PagedLoader(NamedTuple):
 
         def load(stream: Stream, step: Array, ref: Ref, rows: Any, head: Any, dim: int) -> None:
             stream.pipeline.producer_acquire(step)
-            gather.start_head_gather(ref, rows, head * dim, dim, stream.tile(step))
+            once = gqa.rows <= tile_m and gpu.has_tma()  # No other tile of queries wants them.
+            gather.start_head_gather(ref, rows, head * dim, dim, stream.tile(step), once=once)
             stream.pipeline.producer_commit_gathers(step)
 
         def visit(work: WorkTile) -> None:

@@ -78,7 +78,7 @@ def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
 
 def _drawn() -> Iterator[OpWorkload]:
     """Shapes that the rules for tiles were not tuned on. They may be a tenth short of a target."""
-    rng = np.random.default_rng(3)
+    rng = np.random.default_rng(4)
     kinds = [*itertools.product((16, 128, 1024, 4096), ("int4", "W8A8")), (16, "FP8 blocks")]
     for most, kind in kinds:
         tokens, (k, n) = int(rng.integers(most // 4, most)), (256 * rng.integers(8, 48, 2)).tolist()

@@ -135,7 +135,7 @@ def _quantised(tokens: int, name: str, layer: Layer, label: str = "") -> OpWorkl
 
 def _drawn() -> Iterator[OpWorkload]:
     """Layers that the rules for tiles were not tuned on."""
-    rng = np.random.default_rng(2)
+    rng = np.random.default_rng(3)
     few = (1, "MXFP4"), (16, "int4"), (16, "MXFP4"), (16, "FP8 blocks")
     for tokens, name in *few, (4096, "W8A8"), (4096, "int4"):
         sizes = [16, 32, 64, 96], [2, 4, 6], range(1024, 4097, 256), range(512, 2049, 128)

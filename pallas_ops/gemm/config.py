@@ -160,6 +160,8 @@ def choose(problem: Problem) -> Config:
         return _memory_bound(problem)
     if problem.m <= VERY_FEW_TOKENS and (config := _narrow(problem)):
         return config
+    if problem.bits == 8 and (config := _in_halves(problem)):
+        return config
     config = min(candidates(problem), key=lambda config: _cycles(problem, config))
     if problem.is_int4 and problem.m > FEW_TOKENS:
         return _running_on(problem, config)
@@ -204,6 +206,19 @@ def _narrow(problem: Problem) -> Config | None:
     split, stages = 1 + (per_sm <= 1), 3 + (per_sm <= 0.5)
     config = Config(8, 1, 1, 1, 512 // matrices, stages, split, matrices, runs_on=True)
     return config if 0.9 < per_sm * split <= 1.8 and config.steps(problem) >= stages else None
+
+
+def _in_halves(problem: Problem) -> Config | None:
+    """In FP8, strips that would fill under half of their last wave are cut in two along K.
+
+    Three such blocks share an SM. Past three waves, the last one matters too little.
+    """
+    if problem.m > 16 or problem.promotes or problem.items * problem.matrices > 1:
+        return None
+    waves, last = divmod(pl.cdiv(problem.n, STRIP) / gpu.sm_count(), 1)
+    config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256, 2, split_k=2)
+    can_split = config.steps(problem) >= 4 and not gpu.is_simulated.value
+    return config if can_split and waves in (1, 2) and 0 < last <= 0.5 else None
 
 
 def candidates(problem: Problem) -> Iterator[Config]:

@@ -74,6 +74,20 @@ def test_every_mxfp4_code_and_scale_is_exact(kernel):
     assert np.isnan(got[:, 255]).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 13])
+def test_fp8_in_halves_with_a_norm_and_a_residual(tokens, monkeypatch):
+    chosen, choose = [], config.choose
+    monkeypatch.setattr(config, "choose", lambda x: chosen.append(choose(x)) or chosen[-1])
+    k, n = 2176, 64 * gpu.sm_count() + 144
+    x, norm, residual = (random(*s, dtype=BF16) for s in [(tokens, k), [k], (tokens, n)])
+    weight = po.FP8Weight.quantize(uneven(n, k))
+    got = po.linear(x, weight, norm=norm, residual=residual, implementation="pallas")
+    normed = np.float32(po.rms_norm(x, norm, implementation="xla"))
+    assert relative_error(got, normed @ values(weight).T + np.float32(residual)) < 0.004
+    assert {(x.consumers, x.split_k) for x in chosen} == {(1, 2)}
+
+
 @each_half
 @pytest.mark.parametrize("block", [(128, 128), (1, 64), (48, 80), "tensor"], ids=str)
 def test_fp8_blocks_that_end_short(block, dtype, kernel):

@@ -54,6 +54,14 @@ def test_one_token_of_int4_is_narrow_only_on_slower_memory(is_h200, consumers, m
 
 
 @pytest.mark.parametrize(
+    ("n", "is_halved"), [(8448, False), (8704, True), (14336, False), (18432, True), (28672, False)]
+)
+def test_fp8_is_cut_in_halves_where_its_last_wave_would_be_mostly_empty(n, is_halved):
+    chosen = config.choose(config.Problem(9, 6400, n, bits=8, least_k=128))
+    assert ((chosen.consumers, chosen.split_k) == (1, 2)) == is_halved
+
+
+@pytest.mark.parametrize(
     ("groups", "rows", "k", "n", "matrices", "consumers", "slots"),
     [(128, 128, 2048, 768, 2, 4, 2), (128, 128, 768, 2048, 1, 4, 1), (32, 64, 2944, 2944, 2, 2, 2)],
 )

@@ -160,7 +160,7 @@ def choose(problem: Problem) -> Config:
         return _memory_bound(problem)
     if problem.m <= VERY_FEW_TOKENS and (config := _narrow(problem)):
         return config
-    if problem.bits == 8 and (config := _in_halves(problem)):
+    if config := _in_halves(problem):
         return config
     config = min(candidates(problem), key=lambda config: _cycles(problem, config))
     if problem.is_int4 and problem.m > FEW_TOKENS:
@@ -213,7 +213,7 @@ def _in_halves(problem: Problem) -> Config | None:
 
     Three such blocks share an SM. Past three waves, the last one matters too little.
     """
-    if problem.m > 16 or problem.promotes or problem.items * problem.matrices > 1:
+    if problem.bits != 8 or problem.m > 16 or problem.items * problem.matrices > 1:
         return None
     waves, last = divmod(pl.cdiv(problem.n, STRIP) / gpu.sm_count(), 1)
     config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256, 2, split_k=2)

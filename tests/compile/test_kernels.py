@@ -11,6 +11,7 @@ from jax.sharding import make_single_device_sharding
 
 import pallas_ops as po
 from benchmarks.timing import lower_repeatable
+from pallas_ops.attention.cases import paged
 from pallas_ops.check.case import Case, integers, normal
 from pallas_ops.check.cases import CASES
 from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
@@ -150,6 +151,14 @@ def test_tokens_that_two_ops_share_are_quantised_once(h100s):
 def test_a_weight_that_is_read_once_leaves_l2_first(op, product, tokens, is_hinted, h100s, dumps):
     compiled(Case(op, "", partial(product, k=448, n=320)), tokens, h100s)
     [ptx] = dumps.glob("*.ptx")
+    assert ("L2::cache_hint" in ptx.read_text()) == is_hinted
+
+
+@pytest.mark.parametrize(("queries", "is_hinted"), [(1, True), (64, False)])
+def test_keys_that_one_tile_reads_leave_l2_first(queries, is_hinted, h100s, dumps):
+    arguments = partial(paged, heads=(64, 4), dim=128, queries=queries)
+    compiled(Case(po.paged_attention, "", arguments), 8, h100s)
+    [ptx] = dumps.glob("*paged_attention*.ptx")
     assert ("L2::cache_hint" in ptx.read_text()) == is_hinted
 
 

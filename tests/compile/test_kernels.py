@@ -156,7 +156,8 @@ def test_a_weight_that_is_read_once_leaves_l2_first(op, product, tokens, is_hint
 
 @pytest.mark.parametrize(("queries", "is_hinted"), [(1, True), (64, False)])
 def test_keys_that_one_tile_reads_leave_l2_first(queries, is_hinted, h100s, dumps):
-    arguments = partial(paged, heads=(64, 4), dim=128, queries=queries)
+    """No other test has these heads, since a kernel that was compiled before is not dumped."""
+    arguments = partial(paged, heads=(80, 5), dim=128, queries=queries)
     compiled(Case(po.paged_attention, "", arguments), 8, h100s)
     [ptx] = dumps.glob("*paged_attention*.ptx")
     assert ("L2::cache_hint" in ptx.read_text()) == is_hinted

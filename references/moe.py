@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .batching import over_leading_axes
 from .linear import biased, einsum_in_f32, finished, parts, product
+from .norm import rms_norm
 
 LARGEST = float(jnp.finfo(jnp.float32).max)
 EPSILON = 1e-20  # SGLang's 1e-10 would swamp the weights of unlikely experts that a bias chose.
@@ -47,6 +48,20 @@ def topk_softmax(
     if renormalize:
         weights /= weights.sum(-1, keepdims=True) + EPSILON
     return weights * scale, jnp.where(ids < num_real_experts, ids, -1)
+
+
+def norm_and_route(
+    x: Array,
+    norm: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    eps: float,
+    norm_offset: float,
+    **choice: Any,
+) -> tuple[Array, Array, Array]:
+    x = rms_norm(x, norm, eps=eps, weight_offset=norm_offset)
+    return x, *topk_softmax(router_gemm(x, weight, bias), None, **choice)
 
 
 def grouped_topk(

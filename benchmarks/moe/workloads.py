@@ -67,6 +67,18 @@ def _topk(tokens: int, speedup: float) -> OpWorkload:
     return OpWorkload(case, tokens, {XLA: speedup}, forms, _sglang("topk_softmax"))
 
 
+def _norm_and_route(tokens: int, layer: Layer) -> OpWorkload:
+    def apart(x: Any, norm: Any, weight: Any) -> Any:
+        y = po.rms_norm(x, norm)
+        return y, *po.topk_softmax(po.router_gemm(y, weight), layer.k)
+
+    arguments = partial(cases.normed, experts=layer.experts, width=layer.width, k=layer.k)
+    case = Case(
+        po.norm_and_route, f"{tokens} x {layer.width}, {layer.k} of {layer.experts}", arguments
+    )
+    return OpWorkload(case, tokens, forms={"three calls": _form(apart)})
+
+
 def _grouped_topk(tokens: int) -> OpWorkload:
     arguments = partial(cases.scored, experts=_ROUTED, k=_K, **cases.DEEPSEEK)
     return OpWorkload(Case(po.grouped_topk, f"{tokens}", arguments), tokens)
@@ -135,7 +147,7 @@ def _quantised(tokens: int, name: str, layer: Layer, label: str = "") -> OpWorkl
 
 def _drawn() -> Iterator[OpWorkload]:
     """Layers that the rules for tiles were not tuned on."""
-    rng = np.random.default_rng(3)
+    rng = np.random.default_rng(5)
     few = (1, "MXFP4"), (16, "int4"), (16, "MXFP4"), (16, "FP8 blocks")
     for tokens, name in *few, (4096, "W8A8"), (4096, "int4"):
         sizes = [16, 32, 64, 96], [2, 4, 6], range(1024, 4097, 256), range(512, 2049, 128)
@@ -148,6 +160,7 @@ WORKLOADS = (
     *(_router(tokens, dtype, {XLA: 1}) for dtype in (F32, BF16) for tokens in (1, 4, 16)),
     _topk(64, 2),
     _topk(8192, 6),
+    *(_norm_and_route(tokens, layer) for layer in (_GPT_OSS, QWEN3) for tokens in (1, 16)),
     *map(_grouped_topk, (64, 8192)),
     _sort(64, 2),
     _sort(8192, 4),

@@ -69,7 +69,7 @@ class Experts(Record):
             object.__setattr__(self, "gate_up", self.gate_up[0])
 
     def __call__(self, config: Config, x: Array, norm: Array, residual: Array | None) -> Array:
-        x = config.norm(x, norm)
+        x, weights, ids = self._route(config, x, norm)
         if self.shared is not None and self.shared_gate is None:
             residual = self.shared(config, x, None, residual)
         elif self.shared is not None and self.shared_gate is not None:
@@ -79,7 +79,8 @@ class Experts(Record):
             residual = y if residual is None else residual + y
         return po.fused_moe(
             x,
-            *self._route(config, x),
+            weights,
+            ids,
             _one_or_pair(self.gate_up),
             self.down,
             gate_up_bias=_one_or_pair(self.gate_up_bias),
@@ -90,10 +91,14 @@ class Experts(Record):
             quantize_input=config.is_w8a8(self.gate_up, self.down),
         )
 
-    def _route(self, config: Config, x: Array) -> tuple[Array, Array]:
-        logits, k = po.router_gemm(x, self.router, bias=self.logit_bias), config.experts_per_token
+    def _route(self, config: Config, x: Array, norm: Array) -> tuple[Array, Array, Array]:
+        """Returns the tokens after their norm, with their experts' weights and ids."""
+        k, bias = config.experts_per_token, self.logit_bias
         options: dict[str, Any] = {"renormalize": config.renormalize, "scale": self.scale}
         if self.rank_bias is None:
-            return po.topk_softmax(logits, k, **options)
+            options |= {"eps": config.eps, "norm_offset": config.norm_offset}
+            return po.norm_and_route(x, norm, self.router, k, bias=bias, **options)
+        x = config.norm(x, norm)
+        logits = po.router_gemm(x, self.router, bias=bias)
         options |= {"num_groups": self.groups[0], "top_groups": self.groups[1]}
-        return po.grouped_topk(logits, k, bias=self.rank_bias, **options)
+        return x, *po.grouped_topk(logits, k, bias=self.rank_bias, **options)

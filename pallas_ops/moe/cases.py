@@ -7,6 +7,7 @@ from pallas_ops.gemm.cases import mxfp4
 from pallas_ops.moe.api import (
     fused_moe,
     grouped_topk,
+    norm_and_route,
     router_gemm,
     shared_expert_gate,
     sort_by_expert,
@@ -24,6 +25,20 @@ def projected(
 ) -> dict[str, Any]:
     x, weight = normal(rows, width, dtype=dtype), normal(experts, width, dtype=weight_dtype)
     return {"x": x, "weight": weight} | ({"bias": normal(experts, dtype=dtype)} if bias else {})
+
+
+def normed(
+    rows: int, experts: int, width: int, k: int, dtype: Any = BF16, bias: bool = False, **more: Any
+) -> dict[str, Any]:
+    return (
+        projected(rows, experts, width, dtype, bias=bias)
+        | {
+            "norm": normal(width, dtype=dtype, mean=1, std=0.2),
+            "weight": normal(experts, width, std=width**-0.5),
+            "k": k,
+        }
+        | more
+    )
 
 
 def scored(
@@ -78,6 +93,19 @@ CASES = (
     Case(topk_softmax, "8 of 256", lambda n: scored(n, 256, 8)),
     Case(topk_softmax, "4 of 60 bf16", lambda n: scored(n, 60, 4, BF16, renormalize=False)),
     Case(topk_softmax, "12 of 768, bias", lambda n: scored(n, 768, 12, **_LONGCAT), has_ties=True),
+    # In half, a token's last bit could differ from the reference's, and move its weights.
+    Case(
+        norm_and_route,
+        "4 of 32x1152 f32, bias",
+        lambda n: normed(n, 32, 1152, 4, F32, bias=True),
+        has_ties=True,
+    ),
+    Case(
+        norm_and_route,
+        "3 of 7x200 f32, offset",
+        lambda n: normed(n, 7, 200, 3, F32, norm_offset=1.0, renormalize=False),
+        has_ties=True,
+    ),
     Case(grouped_topk, "8 of 256", lambda n: scored(n, 256, 8, **DEEPSEEK), has_ties=True),
     Case(sort_by_expert, "8 of 256", lambda n: chosen(n, 256, 8)),
     Case(sort_by_expert, "12 of 896", lambda n: chosen(n, 896, 12)),

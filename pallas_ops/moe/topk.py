@@ -25,6 +25,9 @@ from pallas_ops.references.moe import EPSILON, LARGEST
 MOST_EXPERTS, _MOST_GROUPS = grouped.MAX_GROUPS, 64
 _OUT = -(2**31)  # Below the key of any float.
 
+type _Chosen = tuple[list[Register], list[Register]]
+"""A token's weights and ids, dealt to the lanes of a warp."""
+
 
 def refuses(logits: Array, *_: Any, num_groups: int = 1, **options: Any) -> str | None:
     if num_groups > _MOST_GROUPS:
@@ -37,7 +40,7 @@ def too_many(experts: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Token:
+class Token:
     """A warp's row of the logits. An expert past the last has -inf."""
 
     logits: Any
@@ -55,37 +58,32 @@ class _Token:
         return jnp.where(peak > -jnp.inf, p + bias, 0)
 
 
-def topk_softmax(
-    logits: Array,
-    bias: Array | None,
-    *,
-    k: int,
-    renormalize: bool,
-    scale: float,
-    num_real_experts: int,
-) -> list[Array]:
-    count = logits.shape[-1]
+def topk_softmax(logits: Array, bias: Array | None, **options: Any) -> list[Array]:
+    choose = functools.partial(by_softmax, **options)
+    return _for_each_token("topk_softmax", choose, logits, bias, options["k"])
 
-    def choose(token: _Token) -> tuple[list[Register], list[Register]]:
-        experts = dealt(count)
-        values = list(map(token.logit, experts))
-        peak = _peak(values)
 
-        def odds(logit: Register) -> Register:
-            return jnp.exp(logit - jnp.maximum(peak, -LARGEST))
+def by_softmax(
+    token: Token, *, k: int, renormalize: bool, scale: float, num_real_experts: int
+) -> _Chosen:
+    count = token.logits.shape[1]
+    experts = dealt(count)
+    values = list(map(token.logit, experts))
+    peak = _peak(values)
 
-        share: Any = 1  # The chosen odds hold the best one, 1, so they can be normalised alone.
-        if bias is not None or not renormalize:
-            share = 1 / jnp.maximum(warp_sums(total(map(odds, values))), 1)
-        if bias is not None:
-            p = (odds(value) * share for value in values)
-            values = [token.biased(*pair, peak) for pair in zip(experts, p, strict=True)]
-        ids = _best(_keys(values, experts, count), experts, k, filler=count)
-        weights = [odds(token.logit(expert)) * share for expert in ids]
-        factor = scale / (warp_sums(total(weights)) + EPSILON) if renormalize else scale
-        return [w * factor for w in weights], [jnp.where(i < num_real_experts, i, -1) for i in ids]
+    def odds(logit: Register) -> Register:
+        return jnp.exp(logit - jnp.maximum(peak, -LARGEST))
 
-    return _for_each_token("topk_softmax", choose, logits, bias, k)
+    share: Any = 1  # The chosen odds hold the best one, 1, so they can be normalised alone.
+    if token.bias is not None or not renormalize:
+        share = 1 / jnp.maximum(warp_sums(total(map(odds, values))), 1)
+    if token.bias is not None:
+        p = (odds(value) * share for value in values)
+        values = [token.biased(*pair, peak) for pair in zip(experts, p, strict=True)]
+    ids = _best(_keys(values, experts, count), experts, k, filler=count)
+    weights = [odds(token.logit(expert)) * share for expert in ids]
+    factor = scale / (warp_sums(total(weights)) + EPSILON) if renormalize else scale
+    return [w * factor for w in weights], [jnp.where(i < num_real_experts, i, -1) for i in ids]
 
 
 def grouped_topk(
@@ -101,7 +99,7 @@ def grouped_topk(
     count = logits.shape[-1]
     size = count // num_groups
 
-    def choose(token: _Token) -> tuple[list[Register], list[Register]]:
+    def choose(token: Token) -> _Chosen:
         members, numbers = dealt(size), dealt(num_groups)
         groups = [[start + member for member in members] for start in range(0, count, size)]
         peak = _peak([token.logit(expert) for group in groups for expert in group])
@@ -128,24 +126,31 @@ def grouped_topk(
     return _for_each_token("grouped_topk", choose, logits, bias, k)
 
 
+def result_types(tokens: int, k: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((tokens, k), dtype) for dtype in (jnp.float32, jnp.int32)]
+
+
+def store(results: Sequence[Any], row: Register, chosen: _Chosen, where: Register) -> None:
+    for ref, values in zip(results, chosen, strict=True):
+        for slot, value in zip(dealt(ref.shape[1]), values, strict=True):
+            threads.write(ref, [row, slot], value, where=where & (slot < ref.shape[1]))
+
+
 def _for_each_token(
-    name: str, choose: Callable[[_Token], Any], logits: Array, bias: Array | None, k: int
+    name: str, choose: Callable[[Token], _Chosen], logits: Array, bias: Array | None, k: int
 ) -> list[Array]:
     tokens = math.prod(logits.shape[:-1])
 
     def body(block: Array, inputs: Any, results: Any) -> None:
         (logits, bias), row = inputs, block * WARPS + threads.warp_index()
-        chosen = choose(_Token(logits, bias, jnp.minimum(row, tokens - 1)))
-        for ref, values in zip(results, chosen, strict=True):
-            for slot, value in zip(dealt(k), values, strict=True):
-                threads.write(ref, [row, slot], value, where=(row < tokens) & (slot < k))
+        store(results, row, choose(Token(logits, bias, jnp.minimum(row, tokens - 1))), row < tokens)
 
     results = launch(
         name,
         body,
         blocks=pl.cdiv(tokens, WARPS),
         inputs=(logits.reshape(tokens, -1), bias),
-        result_types=[jax.ShapeDtypeStruct((tokens, k), t) for t in (jnp.float32, jnp.int32)],
+        result_types=result_types(tokens, k),
         by_thread=True,
     )
     return [x.reshape(*logits.shape[:-1], k) for x in results]

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from pallas_ops.mosaic import activations
 from pallas_ops.mosaic.rowwise import Block, BySweep, Columns, RowMap, Rows, map_rows
 from pallas_ops.mosaic.tile import Tile, is_small, vector_length
-from pallas_ops.references.norm import sum_dtype
+from pallas_ops.references import norm as references
 from pallas_ops.runtime import Padding
 
 MAX_WIDTH = 32768
@@ -57,6 +57,13 @@ def rms_norm(
     return map_rows("rms_norm", padding, _rms_norm_map(x, weight, eps, weight_offset))
 
 
+def fastest_rms_norm(x: Array, weight: Array, **options: float) -> Array:
+    """Chooses between the kernel and XLA, for an op that has a norm as a launch of its own."""
+    if unsupported(x) or too_few_rows(x):
+        return references.rms_norm(x, weight, **options)
+    return rms_norm(x, weight, **options, padding=Padding(None, (None,)))[0]
+
+
 def gated_rms_norm(x: Array, gate: Array, weight: Array, *, eps: float, activation: str) -> Array:
     def body(block: Block, x: Rows, gate: Rows, weight: Columns) -> Array:
         opening = activations.silu if activation == "silu" else activations.sigmoid
@@ -84,7 +91,7 @@ def add_rms_norm(
 
 
 def _with_residual(body: Callable[..., Any], x: Array, residual: Array, *weights: Any) -> RowMap:
-    results = [Rows.like(x), Rows.like(x, sum_dtype(x, residual))]
+    results = [Rows.like(x), Rows.like(x, references.sum_dtype(x, residual))]
     return RowMap(body, [Rows(x), Rows(residual), *map(Columns, weights)], results, _whole_rows(x))
 
 

@@ -90,7 +90,8 @@ def _on_a_barrier(emit: Callable[[Any], Any], *result_types: Any) -> Callable[[A
 
     @mosaic_lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)
     def lower(_: Any, barriers: Any, index: Any) -> Any:
-        return emit(barriers[index.registers.item()]) or ()
+        is_traced = isinstance(index, mgpu.FragmentedArray)
+        return emit(barriers[index.registers.item() if is_traced else int(index)]) or ()
 
     def bind(barriers: Any, index: Array) -> Any:
         return next(iter(primitive.bind(barriers, index)), None)

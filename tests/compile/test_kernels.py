@@ -93,9 +93,8 @@ def assert_one_launch(case, rows, program):
 @each(CASES, is_slow=lambda case: is_on_tensor_cores(case) and case not in FIRST_CASES)
 def test_one_launch_and_no_temporaries_by_default(case, h100s):
     is_default = case.kernel != "triton" and case.op not in LEFT_TO_XLA
-    rows = (
-        256 if "page_table" in case.arguments(1) or case.op is po.dot_product_attention else 16384
-    )
+    is_short = "page_table" in case.arguments(1) or case.op is po.dot_product_attention
+    rows = 64 if case.op is po.norm_and_route else 256 if is_short else 16384
     assert_one_launch(case, rows, compiled(case, rows, h100s, is_default))
 
 

@@ -195,6 +195,15 @@ CASES = {
         weight_dtype=_dtypes,
         bias=st.booleans(),
     ),
+    "norm_and_route": _drawn_case(
+        po.norm_and_route,
+        moe.normed,
+        experts=st.integers(4, 70),
+        width=_norm_widths,
+        k=st.integers(1, 4),
+        dtype=st.just(F32),
+        bias=st.booleans(),
+    ),
     "topk_softmax": _drawn_case(
         po.topk_softmax,
         moe.scored,

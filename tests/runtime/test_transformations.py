@@ -113,6 +113,7 @@ FLOAT_OPS = {
         [(3, 8), (4,)],
     ),
     "router_gemm": (po.router_gemm, [(3, 8), (4, 8)]),
+    "norm_and_route": (lambda *arrays: po.norm_and_route(*arrays, 3)[:2], [(3, 8), (8,), (4, 8)]),
     "topk_softmax": (lambda logits: po.topk_softmax(logits, 3)[0], [(2, 8)]),
     "grouped_topk": (
         lambda logits, bias: po.grouped_topk(logits, 3, bias=bias, num_groups=2, top_groups=1)[0],

@@ -4,6 +4,7 @@ from pallas_ops.moe.api.experts import fused_moe, shared_expert_gate
 from pallas_ops.moe.api.routing import (
     ExpertSort,
     grouped_topk,
+    norm_and_route,
     router_gemm,
     sort_by_expert,
     topk_softmax,
@@ -13,6 +14,7 @@ __all__ = [
     "ExpertSort",
     "fused_moe",
     "grouped_topk",
+    "norm_and_route",
     "router_gemm",
     "shared_expert_gate",
     "sort_by_expert",

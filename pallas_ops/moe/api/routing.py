@@ -1,12 +1,12 @@
 """Routing, which takes a token's hidden state to its experts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_ops.moe import route, sort, topk
 from pallas_ops.moe import router_gemm as gemm
-from pallas_ops.moe import sort, topk
 from pallas_ops.references import moe as references
 from pallas_ops.runtime import Check, Implementation, Kernel, Op, dispatch, exportable
 
@@ -32,12 +32,15 @@ def router_gemm(
       bias: `[E]`. Unlike that of `topk_softmax`, it changes the weights as well as the choice.
     """
     check = Check("router_gemm")
+    return dispatch(_ROUTER_GEMM, *_product(check, x, weight, bias), implementation=implementation)
+
+
+def _product(check: Check, x: Any, weight: Any, bias: Any) -> tuple[Array, Array, Array | None]:
     x, weight = check.floats("x", x), check.floats("weight", weight)
     fits = weight.shape[1:] == x.shape[-1:] and len(weight) > 0
     needs = f"be [experts, {x.shape[-1]}], with at least one expert"
     check.that(fits, "weight", needs, f"shape {weight.shape}")
-    bias = None if bias is None else check.floats("bias", bias, shape=[len(weight)])
-    return dispatch(_ROUTER_GEMM, x, weight, bias, implementation=implementation)
+    return x, weight, None if bias is None else check.floats("bias", bias, shape=[len(weight)])
 
 
 def _count(check: Check, name: str, value: int, most: int, of: str) -> int:
@@ -86,6 +89,56 @@ def topk_softmax(
         renormalize=check.flag("renormalize", renormalize),
         scale=check.number("scale", scale),
         num_real_experts=_count(check, "num_real_experts", real, experts, "experts"),
+        implementation=implementation,
+    )
+
+
+_NORM_AND_ROUTE = Op(
+    references.norm_and_route,
+    (Kernel("pallas", route.norm_and_route, route.refuses),),
+    axes="...h, h, eh!, e -> ...h, ...k, ...k",
+)
+
+
+def norm_and_route(
+    x: ArrayLike,
+    norm: ArrayLike,
+    weight: ArrayLike,
+    k: int,
+    *,
+    bias: ArrayLike | None = None,
+    norm_offset: float = 0.0,
+    eps: float = 1e-6,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array, Array]:
+    """`(y, *topk_softmax(router_gemm(y, weight, bias=bias), k))`, where `y = rms_norm(x, norm)`.
+
+    These are the first three arguments of `fused_moe`. On Hopper, a few tokens take one launch.
+
+    Args:
+      x: `[..., H]`, like `y`.
+      norm: `[H]`.
+      weight: `[E, H]`.
+      bias: `[E]`, which is added to the logits.
+      norm_offset: The norm's `weight_offset`.
+      renormalize: As for `topk_softmax`, as is `scale`.
+    """
+    check = Check("norm_and_route")
+    x, weight, bias = _product(check, x, weight, bias)
+    return dispatch(
+        _NORM_AND_ROUTE,
+        x,
+        check.floats("norm", norm, shape=x.shape[-1:]),
+        weight,
+        bias,
+        eps=check.number("eps", eps, at_least=0),
+        norm_offset=check.number("norm_offset", norm_offset),
+        k=_count(check, "k", k, len(weight), "experts"),
+        renormalize=check.flag("renormalize", renormalize),
+        scale=check.number("scale", scale),
+        num_real_experts=len(weight),
         implementation=implementation,
     )
 

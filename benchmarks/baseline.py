@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
+
 import pallas_ops as po
 
 _NAME = "pallas_ops_baseline"
@@ -34,6 +36,11 @@ def called_as_today(library: ModuleType) -> SimpleNamespace:
     def call(name: str, *arrays: Any, **options: Any) -> Any:
         known = inspect.signature(getattr(po, name)).parameters
         given = {k: x for k, x in options.items() if not _is_default(x, known[k].default)}
+        if (
+            "out_dtype"
+            in given.keys() - inspect.signature(getattr(library, name)).parameters.keys()
+        ):
+            return jnp.matmul(arrays[0], arrays[1].T, preferred_element_type=given["out_dtype"])
         if name == "linear" and isinstance(arrays[1], po.MarlinWeight):
             x, weight = arrays[0], library.MarlinWeight(**vars(arrays[1]))
             if "quantize_input" in inspect.signature(library.linear).parameters:

@@ -33,11 +33,13 @@ def linear(
     activation: str = "silu",
     limit: float | None = None,
     quantize_input: bool = False,
+    out_dtype: DTypeLike | None = None,
 ) -> Array:
     """`weight` may be a pair `(gate, up)`, and `bias` is then one too."""
     x = x if norm is None else rms_norm(x, norm, eps=eps, weight_offset=norm_offset)
     products = [product(x, part, quantize_input=quantize_input) for part in parts(weight)]
-    return finished(biased(products, bias), gated, residual, x.dtype, activation, limit)
+    dtype = x.dtype if out_dtype is None else out_dtype
+    return finished(biased(products, bias), gated, residual, dtype, activation, limit)
 
 
 def parts(value: Any) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from functools import partial
 
 import pallas_ops as po
 from benchmarks.ops import OpWorkload
-from pallas_ops.check.case import Case, Inputs, normal
+from pallas_ops.check.case import F32, Case, Inputs, normal
 from pallas_ops.gemm.cases import linear_product
 from pallas_ops.norm.cases import add_layer
 from pallas_ops.rope.cases import joined, rope
@@ -17,6 +17,7 @@ def _linear(tokens: int, k: int, n: int, *fused: str) -> OpWorkload:
         "has_norm": "norm" in fused,
         "gated": "gated" in fused,
         "residual": normal(tokens, n) if "residual" in fused else None,
+        "out_dtype": F32 if "to f32" in fused else None,
     }
     label = ", ".join([f"{tokens} x {k} x {n}", *fused])
     case = Case(po.linear, label, partial(linear_product, k=k, n=n, **options))
@@ -37,6 +38,7 @@ WORKLOADS = (
     _linear(1, 4096, 6144, "norm"),
     _linear(16, 4096, 28672, "norm", "gated"),
     _linear(16, 14336, 4096, "residual"),
+    *(_linear(tokens, 4096, 128256, "to f32") for tokens in (1, 16)),
     _linear(4096, 4096, 4096, "residual"),
     _split(16, 8),
     _split(_ROWS, 4, norms=True),

@@ -78,7 +78,7 @@ def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
 
 def _drawn() -> Iterator[OpWorkload]:
     """Shapes that the rules for tiles were not tuned on. They may be a tenth short of a target."""
-    rng = np.random.default_rng(4)
+    rng = np.random.default_rng(5)
     kinds = list(itertools.product((16, 128, 1024, 4096), ("int4", "W8A8")))
     for most, kind in kinds + 3 * [(16, "FP8 blocks")]:
         tokens, (k, n) = int(rng.integers(most // 4, most)), (256 * rng.integers(8, 48, 2)).tolist()
@@ -110,6 +110,7 @@ WORKLOADS = (
     _nvfp4(1, _SQUARE, {}),
     *(_fp8(tokens, *shape, False) for shape in [(7168, 4096), _LARGE] for tokens in (1, 16)),
     _fp8(9, 6400, 8704, False),
+    _fp8(8, 7168, 2112, False),
     _linear("FP8 blocks", cases.fp8, 4096, 7168, 4096),
     *(_fp8(tokens, *shape, True) for shape in [(7168, 4096), _LARGE] for tokens in (16, 128, 4096)),
     *(_linear("MXFP4", cases.mxfp4, tokens, *_LARGE) for tokens in (1, 16)),

@@ -44,6 +44,11 @@ def forward(
     return _norm(model.config, x, model.final_norm), written
 
 
+def logits(model: decoder.Model, hidden: Array) -> Array:
+    weight: Any = model.unembedding
+    return jnp.matmul(hidden, weight.T, preferred_element_type=jnp.float32)
+
+
 def surprise(form: Form, model: decoder.Model, tokens: Array, targets: Array) -> Array:
     """The mean cross-entropy on `[sequences, N]` tokens. A backward pass computes layers again."""
     step = Step(model.config, form.attend, model.rope[: tokens.shape[1]], None)
@@ -54,7 +59,7 @@ def surprise(form: Form, model: decoder.Model, tokens: Array, targets: Array) ->
 
     @jax.checkpoint
     def of_row(row: tuple[Array, Array]) -> Array:
-        return -jax.nn.log_softmax(decoder.logits(model, row[0]))[row[1]]
+        return -jax.nn.log_softmax(logits(model, row[0]))[row[1]]
 
     x = reduce(run, model.layers, model.embedding[tokens])
     rows = _norm(model.config, x, model.final_norm).reshape(tokens.size, -1), targets.ravel()

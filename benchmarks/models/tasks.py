@@ -91,16 +91,25 @@ class Decode:
         def extend(model: decoder.Model, tokens: Array, start: Array, cache: Any) -> Any:
             return decoder.extend(model, tokens, jnp.full(self.batch, start), cache)
 
-        return {OURS: Program(partial(_greedy, extend), own, inputs, paged, 0)} | {
-            name: Program(partial(_greedy, partial(plain.forward, form)), floats, inputs, caches, 0)
+        def in_plain_jax(form: Form) -> Callable[..., Any]:
+            return partial(_greedy, partial(plain.forward, form), plain.logits)
+
+        return {OURS: Program(partial(_greedy, extend, decoder.logits), own, inputs, paged, 0)} | {
+            name: Program(in_plain_jax(form), floats, inputs, caches, 0)
             for name, form in forms.items()
         }
 
 
-def _greedy(extend: Callable[..., Any], model: decoder.Model, inputs: Any, cache: Any) -> Any:
+def _greedy(
+    extend: Callable[..., Any],
+    logits: Callable[..., Array],
+    model: decoder.Model,
+    inputs: Any,
+    cache: Any,
+) -> Any:
     def step(state: tuple[Array, Any], start: Array) -> tuple[tuple[Array, Any], Array]:
         hidden, cache = extend(model, state[0], start, state[1])
-        return (lax.argmax(decoder.logits(model, hidden), 2, jnp.int32), cache), hidden
+        return (lax.argmax(logits(model, hidden), 2, jnp.int32), cache), hidden
 
     tokens, starts = inputs
     (_, cache), states = lax.scan(step, (tokens, cache), starts)

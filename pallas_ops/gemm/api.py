@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops.gemm import arguments, grouped, weight_gradient
 from pallas_ops.gemm import linear as linear_kernels
@@ -65,6 +66,7 @@ def linear(
     limit: float | None = None,
     residual: ArrayLike | None = None,
     quantize_input: bool = False,
+    out_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`x @ weight.T + bias`, summed in f32, for a weight of any type.
@@ -82,6 +84,7 @@ def linear(
       limit: Clamp the gate from above, and the up on both sides. For "gpt_oss" it is 7 by default.
       residual: Add this, which has the shape and dtype of the result, last.
       quantize_input: For an `FP8Weight`, round `x` to FP8 too (W8A8), which moves results by 2-3%.
+      out_dtype: That of `x`, or f32 for a result that is not rounded, such as logits.
     """
     return _linear(
         _LINEAR,
@@ -96,6 +99,7 @@ def linear(
         limit=limit,
         residual=residual,
         quantize_input=quantize_input,
+        out_dtype=out_dtype,
         implementation=implementation,
     )
 
@@ -151,6 +155,7 @@ def _linear(
     limit: float | None = None,
     residual: Any,
     quantize_input: bool = False,
+    out_dtype: DTypeLike | None = None,
     implementation: Implementation | None,
 ) -> Array:
     check = Check(op.name)
@@ -162,9 +167,11 @@ def _linear(
     check.that(norm is not None or not norm_offset, "norm_offset", "come with norm", norm_offset)
     if norm is not None:
         norm = check.floats("norm", norm, shape=x.shape[-1:], dtypes=[x.dtype])
+    dtypes = list(dict.fromkeys([x.dtype, jnp.dtype(jnp.float32)]))
+    out_dtype = check.dtype("out_dtype", x.dtype if out_dtype is None else out_dtype, dtypes)
     if residual is not None:
         shape = *x.shape[:-1], rows // (1 + gated)
-        residual = check.floats("residual", residual, shape=shape, dtypes=[x.dtype])
+        residual = check.floats("residual", residual, shape=shape, dtypes=[out_dtype])
     return dispatch(
         op,
         x,
@@ -177,6 +184,7 @@ def _linear(
         norm_offset=norm_offset,
         **arguments.activation(check, activation, limit, gated=gated),
         quantize_input=arguments.quantizes_input(check, quantize_input, weights),
+        out_dtype=out_dtype,
         implementation=implementation,
     )
 

@@ -163,6 +163,7 @@ CASES = (
             n, 352, 128, F16, weight=fp8(128, 352, block=None), bias=normal(128)
         ),
     ),
+    Case(linear, "320x200, to f32", lambda n: linear_product(n, 320, 200, out_dtype=F32)),
     Case(linear, "352x136, MXFP4", lambda n: linear_product(n, 352, 136, weight=mxfp4(136, 352))),
     Case(grouped_matmul, "8 of 256x128 bf16", lambda n: grouped(n, 8, 256, 128)),
     Case(grouped_matmul, "3 of 200x328 f16", lambda n: grouped(40 * n, 3, 200, 328, F16)),

@@ -150,6 +150,10 @@ class Config:
     def steps(self, problem: Problem) -> int:
         return pl.cdiv(problem.k, self.tile_k * self.split_k)
 
+    def is_busy(self, problem: Problem) -> bool:
+        """Whether even the last block of a cluster has some of K."""
+        return (self.split_k - 1) * self.steps(problem) * self.tile_k < problem.k
+
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Counts the clusters' tiles along M and along N."""
         return pl.cdiv(problem.m, self.tile_m * self.multicast), pl.cdiv(problem.n, self.tile_n)
@@ -160,7 +164,7 @@ def choose(problem: Problem) -> Config:
         return _memory_bound(problem)
     if problem.m <= VERY_FEW_TOKENS and (config := _narrow(problem)):
         return config
-    if config := _in_halves(problem):
+    if config := _in_slices(problem):
         return config
     config = min(candidates(problem), key=lambda config: _cycles(problem, config))
     if problem.is_int4 and problem.m > FEW_TOKENS:
@@ -179,6 +183,11 @@ def _memory_bound(problem: Problem) -> Config:
     blocks_per_sm = blocks / gpu.sm_count()
     if can_split and blocks_per_sm <= 0.5:
         config = replace(config, split_k=2)
+    if problem.items == 1 and blocks_per_sm * config.split_k <= 1:  # A block has its SM to itself.
+        config = replace(config, stages=4)
+    is_plain = problem.items * matrices == 1 and not problem.promotes
+    if is_plain and problem.m <= 16 and blocks_per_sm > 5:  # Memory serves longer runs faster.
+        config = replace(config, consumer_k=512, stages=2)
     if matrices == 2 and 1.5 < blocks_per_sm <= 2:  # One wide block beats two narrow ones.
         config = replace(config, strips=2, stages=2)
     return replace(config, stages=min(config.stages, config.steps(problem)))
@@ -208,17 +217,21 @@ def _narrow(problem: Problem) -> Config | None:
     return config if 0.9 < per_sm * split <= 1.8 and config.steps(problem) >= stages else None
 
 
-def _in_halves(problem: Problem) -> Config | None:
-    """In FP8, strips that would fill under half of their last wave are cut in two along K.
+def _in_slices(problem: Problem) -> Config | None:
+    """In FP8, strips that would leave many SMs idle in their last wave are cut along K.
 
-    Three such blocks share an SM. Past three waves, the last one matters too little.
+    Two or three such blocks share an SM. Past three waves, the last one matters too little.
     """
     if problem.bits != 8 or problem.m > 16 or problem.items * problem.matrices > 1:
         return None
-    waves, last = divmod(pl.cdiv(problem.n, STRIP) / gpu.sm_count(), 1)
-    config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256, 2, split_k=2)
-    can_split = config.steps(problem) >= 4 and not gpu.is_simulated.value
-    return config if can_split and waves in (1, 2) and 0 < last <= 0.5 else None
+    per_sm = pl.cdiv(problem.n, STRIP) / gpu.sm_count()
+    if per_sm > 1:
+        splits = [2] if per_sm < 3 and 0 < per_sm % 1 <= 0.5 else []
+    else:  # Where nearly all SMs would have two, one block of twice the size is faster.
+        splits = [n for n in (6, 4, 2) if 1.45 <= n * per_sm <= 1.8 or 2 < n * per_sm <= 2.5]
+    configs = (Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256, 2, split) for split in splits)
+    is_long = problem.k >= (2048 if per_sm > 1 else 2560) and not gpu.is_simulated.value
+    return next((config for config in configs if is_long and config.is_busy(problem)), None)
 
 
 def candidates(problem: Problem) -> Iterator[Config]:
@@ -249,8 +262,8 @@ def candidates(problem: Problem) -> Iterator[Config]:
             config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
             steps = config.steps(problem)
             stages = min(_stages_that_fit(problem, config), steps, most)
-            is_busy = (split - 1) * steps * config.tile_k < problem.k
-            if stages >= min(least, steps) and is_busy and config.tile_k <= problem.most_k:
+            can_fill = config.is_busy(problem) and config.tile_k <= problem.most_k
+            if stages >= min(least, steps) and can_fill:
                 yield replace(config, stages=stages)
                 if split == 1 < max_split and problem.promotes and problem.m > tile_m:
                     yield replace(config, stages=stages, multicast=2)

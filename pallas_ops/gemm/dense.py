@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.gemm import config as configs
 from pallas_ops.gemm import promoting, sm90
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
-from pallas_ops.gemm.epilogue import Epilogue, Fusion, Terms
+from pallas_ops.gemm.epilogue import ALIGNMENT, Epilogue, Fusion, Terms
 from pallas_ops.gemm.formats.base import Tokens, padded
 from pallas_ops.gemm.operands import Operands, Place, token_stages
 from pallas_ops.gemm.raw_tokens import RawTokens, Squares, TokenLoader
@@ -31,7 +31,6 @@ from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.sm90 import operand_scratch
 
-_ALIGNMENT = 8  # TMA takes rows in multiples of 16 bytes.
 _FEW_STEPS = 16  # With no more than these, L2 promotion only holds up the first.
 
 
@@ -47,7 +46,7 @@ def gemm(
     m, items = (m, 1) if rows is None else (1, len(rows.ids))
     adds = fusion.residual is not None
     problem = Problem(m, k, weights.columns, *weights.storage, weights.matrices, items, adds)
-    x, residual = jax.tree.map(partial(padded, multiple=_ALIGNMENT), (x, fusion.residual))
+    x, residual = jax.tree.map(partial(padded, multiple=ALIGNMENT), (x, fusion.residual))
     config = configs.choose(problem)
     scheduler = DenseScheduler.of(problem, config)
     assert isinstance(x, Tokens) or m <= config.tile_m <= FEW_TOKENS
@@ -87,9 +86,7 @@ def gemm(
         kernel,
         blocks=scheduler.blocks,
         inputs=(x, weights, replace(fusion, residual=residual), rows),
-        result_types=jax.ShapeDtypeStruct(
-            (m * items, problem.n + -problem.n % _ALIGNMENT), weights.format.dtype
-        ),
+        result_types=fusion.result_type(m * items, problem.n, weights.format.dtype),
         shared=[_Shared.scratch(problem, config, x, weights)],
         gives_layouts=True,
         warpgroups=config.consumers + 1,

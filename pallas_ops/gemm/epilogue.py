@@ -25,6 +25,9 @@ from pallas_ops.references.activation import gated_unit
 from pallas_ops.references.linear import finished
 from pallas_ops.runtime import gpu
 
+ALIGNMENT = 8
+"""TMA takes rows in multiples of this many halves."""
+
 
 class Terms(NamedTuple):
     """What a strip's sums are multiplied by, and what is then added. Either may go by column."""
@@ -59,6 +62,7 @@ class Fusion:
       biases: One for each of the weights.
       residual: A matrix like the result.
       to_fp8: Whether a grouped GEMM's result is the `Tokens` of a product in W8A8.
+      to_f32: Whether the result is not rounded. It then has no `residual`.
     """
 
     biases: Sequence[Array] | None = None
@@ -67,6 +71,12 @@ class Fusion:
     activation: str = field(default="silu", metadata=STATIC)
     limit: float | None = field(default=None, metadata=STATIC)
     to_fp8: bool = field(default=False, metadata=STATIC)
+    to_f32: bool = field(default=False, metadata=STATIC)
+
+    def result_type(self, rows: int, columns: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        """Rows are padded to a multiple of 16 bytes, or in f32 to whole strips."""
+        multiple, dtype = (STRIP, jnp.float32) if self.to_f32 else (ALIGNMENT, dtype)
+        return jax.ShapeDtypeStruct((rows, columns + -columns % multiple), dtype)
 
     def terms(self, weights: Weights, place: Place, by_token: Array | None = None) -> Terms:
         """Reads a strip's terms, for sums with a row for each column, or like those `by_token`."""
@@ -107,10 +117,30 @@ def in_parts(
     multiply: Callable[[Sequence[Any], Fusion], Array], weights: Sequence[Any], fusion: Fusion
 ) -> Array:
     """Gives each weight a launch of its own, and leaves the gate and the residual to XLA."""
-    fusions = [Fusion([bias]) for bias in fusion.biases or ()] or [Fusion()] * len(weights)
+    biases: Any = [[bias] for bias in fusion.biases or ()] or [None] * len(weights)
+    fusions = [Fusion(own, to_f32=fusion.to_f32) for own in biases]
     products = [multiply([weight], own) for weight, own in zip(weights, fusions, strict=True)]
     options = products[0].dtype, fusion.activation, fusion.limit
     return finished(products, fusion.gated, fusion.residual, *options)
+
+
+def store_in_f32(
+    y_ref: Ref,
+    token: Array,
+    tokens: Array,
+    column: Array,
+    y: Array,
+    weight: Format,
+    by_token: bool = False,
+) -> None:
+    """Stores a strip's first `tokens` straight from the registers, from `token` and `column` on."""
+    down = plgpu.broadcasted_iota(jnp.int32, y.shape, 0, layout=sm90.MATRIX)
+    across = sm90.column_index(y)
+    places = (down, across) if by_token else (across, weight.column_of(down))
+
+    @pl.when(column < y_ref.shape[1])
+    def _() -> None:
+        indexed.store_tile(y_ref.at[:, pl.ds(column, STRIP)], token, tokens, places, y)
 
 
 class Epilogue(NamedTuple):
@@ -207,7 +237,14 @@ class Epilogue(NamedTuple):
                 plgpu.commit_smem()
                 self._store(tile, buffer, strip, y_ref)
 
-        store = store_lone_token if self.y is None else store_by_tma
+        def store_unrounded() -> None:
+            tokens = y_ref.shape[0] - tile.first_token
+            for strip, y in results():
+                column = (tile.first_strip + strip) * STRIP
+                store_in_f32(y_ref, tile.first_token, tokens, column, y, weight, by_token)
+
+        store_tile = store_unrounded if fusion.to_f32 else store_by_tma
+        store = store_lone_token if self.y is None else store_tile
         if partials is None:
             return store()
 

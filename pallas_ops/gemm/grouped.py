@@ -25,7 +25,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops.gemm import dense, fp8_epilogue, sm80, sm90
 from pallas_ops.gemm import grouped_config as configs
 from pallas_ops.gemm.config import STRIP
-from pallas_ops.gemm.epilogue import Fusion, Terms, in_parts
+from pallas_ops.gemm.epilogue import Fusion, Terms, in_parts, store_in_f32
 from pallas_ops.gemm.formats.base import Format, Packed, Tokens, Window, padded
 from pallas_ops.gemm.formats.half import TILE, TiledHalf, Transposed
 from pallas_ops.gemm.fp8_epilogue import FP8Epilogue
@@ -198,9 +198,9 @@ def _launch(
         items, listed, keeps = len(routes.sizes), groups + routes.fills, routes.kept is not None
     rows = routes.count(x.values) // items
     shape = rows, groups, depth, width, weights.matrices
-    problem = GroupedProblem(
-        *shape, weights.storage, fusion.to_fp8, sorts=isinstance(routes, UnsortedRows)
-    )
+    problem = GroupedProblem(*shape, weights.storage, fusion.to_fp8)
+    if isinstance(routes, UnsortedRows):
+        problem = problem._replace(sorts=True, tokens=routes.tokens)
     config = (configs.choose_sm90 if has_wgmma else configs.choose_sm80)(problem)
     columns = pl.cdiv(width, config.tile_n * config.slots // weights.matrices)
     most_tiles = columns * (min(listed, rows) + rows // config.tile_m)
@@ -231,7 +231,7 @@ def _launch(
             with nullcontext() if shared.to_fp8 is None else shared.to_fp8.in_use():
                 each_tile(partial(block.consume, warpgroup, fusion, results))
 
-    y = jax.ShapeDtypeStruct((items * rows, width + -width % gather.PIECE), weights.format.dtype)
+    y = fusion.result_type(items * rows, width, weights.format.dtype)
     types = [y] * (1 + keeps * weights.matrices)
     return launch(
         name,
@@ -354,6 +354,8 @@ class _Block:
                 if shared.to_fp8 is not None:
                     row_of = partial(self._row, self.routes.target_by_row, tile)
                     shared.to_fp8.store(results, row_of, column, result, consumer)
+                elif fusion.to_f32:  # Only `linear` asks for it, whose rows are in order.
+                    store_in_f32(results[0], tile.row, tile.size, column, result, weights.format)
                 else:
                     gather.scatter(results[0], rows, column, result, shared.staged.at[consumer])
 
@@ -367,7 +369,7 @@ class _Block:
         """Whether groups are likely to have one tile, and no two stages share a line of L2."""
         form = self.weights.format
         has_whole_lines = isinstance(form, Packed) and form.arrays[0].shape[-1] % _LINE_WORDS == 0
-        return has_whole_lines and self.config.tile_m == gather.PASS
+        return (has_whole_lines or form.storage.promotes) and self.config.tile_m == gather.PASS
 
     def _gatherer(self, x: Tokens, tile: GroupedTile) -> _Load:
         rows = self._rows(self.routes.source, tile, self.config.tile_m)

@@ -27,6 +27,7 @@ class GroupedProblem(NamedTuple):
     Attributes:
       to_fp8: Whether the epilogue rounds the result to FP8, which takes two consumers.
       sorts: Whether each block sorts the rows, in its shared memory.
+      tokens: The rows belong to this many, and a token seldom has two in one group.
     """
 
     rows: int
@@ -37,11 +38,12 @@ class GroupedProblem(NamedTuple):
     storage: Storage
     to_fp8: bool = False
     sorts: bool = False
+    tokens: int | None = None
 
     @property
     def likely_rows(self) -> int:
         """Most groups have no more rows than this."""
-        return min(self.rows, pl.cdiv(3 * self.rows, 2 * self.groups) + 8)
+        return min(self.tokens or self.rows, pl.cdiv(3 * self.rows, 2 * self.groups) + 8)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ def choose_sm90(problem: GroupedProblem) -> GroupedConfig:
         return _for_many_tiles(problem, smem) or _for_few_rows(problem, smem)
     if is_small:
         config = GroupedConfig(_one_height(problem), consumers=1 + problem.to_fp8, chunks=2)
+        is_lone_matrix = problem.matrices == 1 and not problem.to_fp8
+        if problem.storage.promotes and is_lone_matrix and config.tile_m == PASS:
+            config = replace(config, slots=1, blocks_per_sm=2)  # One adds up as the other waits.
         return config.within_smem(problem, smem)
     tallest = _PROMOTING_TILE_M if problem.storage.promotes else MAX_TILE_M
     heights = tuple(sorted({min(height, tallest) for height in (64, 96, 128, 144)}))

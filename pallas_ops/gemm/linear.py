@@ -1,6 +1,6 @@
 """`linear` on a GEMM kernel. A norm that its producer cannot apply is a launch of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from pallas_ops.gemm.weights import Weights, fit_one_launch, format_of, needs_wg
 from pallas_ops.norm import kernels as norms
 from pallas_ops.quant.api.weight import shape_of
 from pallas_ops.references.norm import rms_norm
-from pallas_ops.runtime import Padding
 from pallas_ops.runtime.gpu import HOPPER_ONLY
 
 _FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
@@ -40,7 +39,14 @@ def loses_on_sm80(x: Array, weights: Sequence[Any], *others: Any, **options: Any
 
 
 def loses_on_sm90(
-    x: Array, weights: Sequence[Any], norm: Any, residual: Any, *_: Any, gated: bool, **__: Any
+    x: Array,
+    weights: Sequence[Any],
+    norm: Any,
+    residual: Any,
+    *_: Any,
+    gated: bool,
+    out_dtype: Any,
+    **__: Any,
 ) -> str | None:
     if is_quantized(weights):
         return None
@@ -49,7 +55,8 @@ def loses_on_sm90(
     columns, rows = weights[0].shape
     if columns * len(weights) // (1 + gated) % TILE[0] or rows % TILE[1]:
         return "the kernel would copy a weight of this shape"
-    if FEW_TOKENS < x.size // rows < _MANY_TOKENS and residual is None and not gated:
+    tokens, is_plain = x.size // rows, residual is None and not gated
+    if tokens > FEW_TOKENS and (out_dtype != x.dtype or (is_plain and tokens < _MANY_TOKENS)):
         return "XLA is faster on this many tokens"
     is_small = len(weights) * columns * rows < _FEWEST_ELEMENTS
     return "XLA is as fast on so small a weight" if is_small else None
@@ -62,14 +69,12 @@ def linear_sm90(
     residual: Array | None,
     bias: Any,
     *,
-    gated: bool,
     eps: float,
     norm_offset: float,
-    activation: str,
-    limit: float | None,
     quantize_input: bool,
+    **epilogue: Any,
 ) -> Array:
-    tokens = x.reshape(-1, x.shape[-1])
+    tokens, gated = x.reshape(-1, x.shape[-1]), epilogue["gated"]
 
     def are_raw(has_norm: bool) -> bool:
         most = (format_of(w, quantize_input).most_raw_tokens(w, has_norm) for w in weights)
@@ -81,7 +86,7 @@ def linear_sm90(
     # In f16, x times the norm's weight could overflow.
     if norm is not None and not quantized and (x.dtype == jnp.float16 or not are_raw(True)):
         is_fusible = not (norm_offset or is_quantized(weights))  # With XLA's neighbouring ops.
-        normed: Any = rms_norm if is_fusible else _normed
+        normed: Any = rms_norm if is_fusible else norms.fastest_rms_norm
         tokens, norm = normed(tokens, norm, **options), None
 
     if (
@@ -102,11 +107,10 @@ def linear_sm90(
             y = dense.gemm(quantized or kind.tokens(tokens, parts[0]), own, fusion)
         return y[:, : shape_of(parts[0])[0] * len(parts) // own.matrices]
 
-    fusion = Fusion(bias, _as_matrix(residual), gated, activation, limit)
     run = (
         multiply if fit_one_launch(weights, gated, quantize_input) else partial(in_parts, multiply)
     )
-    return run(weights, fusion).reshape(*x.shape[:-1], -1)
+    return _fused(partial(run, weights), x, bias, residual, **epilogue)
 
 
 def linear_sm80(
@@ -124,23 +128,31 @@ def linear_sm80(
     """The product is a grouped one, with one group, unless it has tokens enough for slabs."""
     tokens = x.reshape(-1, x.shape[-1])
     if norm is not None:
-        tokens = _normed(tokens, norm, eps=eps, weight_offset=norm_offset)
+        tokens = norms.fastest_rms_norm(tokens, norm, eps=eps, weight_offset=norm_offset)
     if len(tokens) >= _TOKENS_FOR_SLABS and all(map(is_quantized, weights)):
         y = slabs.linear(tokens, weights, _as_matrix(residual), bias, **epilogue)
         return y.reshape(*x.shape[:-1], -1)
     stacks, bias = jax.tree.map(lambda x: x[None], (weights, bias))
-    fusion, sizes = Fusion(bias, _as_matrix(residual), **epilogue), jnp.full((1, 1), len(tokens))
-    name = format_of(weights[0], quantize_input).kernel_name
-    return grouped.gemm(False, name, tokens, stacks, SortedRows(sizes), fusion).reshape(
-        *x.shape[:-1], -1
-    )
+    name, sizes = format_of(weights[0], quantize_input).kernel_name, jnp.full((1, 1), len(tokens))
+    multiply = partial(grouped.gemm, False, name, tokens, stacks, SortedRows(sizes))
+    return _fused(multiply, x, bias, residual, **epilogue)
+
+
+def _fused(
+    multiply: Callable[[Fusion], Array],
+    x: Array,
+    bias: Any,
+    residual: Array | None,
+    *,
+    out_dtype: Any,
+    **activation: Any,
+) -> Array:
+    """XLA adds a residual in f32, which rounds nothing more."""
+    to_f32 = out_dtype != x.dtype
+    fusion = Fusion(bias, None if to_f32 else _as_matrix(residual), to_f32=to_f32, **activation)
+    y = multiply(fusion).reshape(*x.shape[:-1], -1)
+    return y + residual if to_f32 and residual is not None else y
 
 
 def _as_matrix(x: Array | None) -> Array | None:
     return None if x is None else x.reshape(-1, x.shape[-1])
-
-
-def _normed(x: Array, weight: Array, **options: float) -> Array:
-    if norms.unsupported(x) or norms.too_few_rows(x):
-        return rms_norm(x, weight, **options)
-    return norms.rms_norm(x, weight, **options, padding=Padding(None, (None,)))[0]

@@ -60,11 +60,15 @@ class UnsortedRows:
     """Row `i` takes `x[i // repeats]` to `y[i]`, by matrix `ids[i] - first_id[0]` of a stack.
 
     If there is no such matrix, the row is not written.
+
+    Attributes:
+      tokens: This many chose the `ids`, so no matrix is likely to have more rows.
     """
 
     ids: Ref
     first_id: Ref
     repeats: int = field(metadata=STATIC)
+    tokens: int = field(metadata=STATIC)
 
     def count(self, x: Ref) -> int:
         return len(self.ids)

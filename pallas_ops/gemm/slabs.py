@@ -34,7 +34,7 @@ def linear(
 
     if count == 1:
         return multiply(0)
-    return lax.fori_loop(0, count, step, lax.empty((len(x), columns), x.dtype))
+    return lax.fori_loop(0, count, step, lax.empty((len(x), columns), how["out_dtype"]))
 
 
 def _by_axis(weight: QuantizedWeight) -> list[tuple[Any, int]]:

@@ -25,6 +25,8 @@ from pallas_ops.mosaic.tile import THREADS, Tile, vector_length
 from pallas_ops.references.moe import is_joined
 from pallas_ops.runtime import Padding
 
+_FEW_ROWS = 512
+
 
 def refuses(
     x: Array, weights: Array, ids: Array, gate_up: Sequence[Any], down: Any, *_: Any, **options: Any
@@ -83,7 +85,7 @@ def _rows(
     k, first = ids.shape[-1], experts[0]
     if is_lone or (max(ids.size, len(experts)) <= MOST_UNSORTED and not keeps):
         kind = LoneRows if is_lone else UnsortedRows
-        return [kind(ids.ravel(), first, repeats) for repeats in (k, 1)]
+        return [kind(ids.ravel(), first, repeats, ids.size // k) for repeats in (k, 1)]
     sizes, _, (sources, targets) = sort(
         ids.reshape(1, -1), len(experts), lambda index, _: (lax.div(index, k), index), first
     )
@@ -112,7 +114,10 @@ def _early_part(weights: Array) -> Array:
 def _combine(
     result: Rows, y: Array, weights: Array, ids: Array, experts: Array, residual: Array | None
 ) -> Array:
-    """Nothing has written the row of a slot whose expert is elsewhere. Row 0 is read instead."""
+    """Nothing has written the row of a slot whose expert is elsewhere, so row 0 is read instead.
+
+    A few rows are read regardless, as they would otherwise wait for their ids.
+    """
     k, width = ids.shape[-1], y.shape[1]
     vector = math.gcd(vector_length(y), width)
 
@@ -122,7 +127,8 @@ def _combine(
         def term(slot: int) -> Array:
             expert = ids.data[block.row, slot] - first.data[0]
             is_here = (expert >= 0) & (expert < len(experts))
-            row = lax.select(is_here, block.row * k + slot, 0)
+            row = block.row * k + slot
+            row = row if len(y.data) <= _FEW_ROWS else lax.select(is_here, row, 0)
             weight = weights.data[block.row, slot].astype(jnp.float32)
             value = replace(block, row=row).load(y) * weight
             return jnp.where(lax.broadcast(is_here, value.shape), value, 0)

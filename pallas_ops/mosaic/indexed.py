@@ -4,6 +4,7 @@ Pallas has neither a gather nor a masked store, hence the pointers. A negative i
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import batched
 from typing import Any
 
@@ -104,14 +105,33 @@ def store_elements(ref: Ref, places: Sequence[Array], value: Array) -> None:
     if gpu.is_simulated.value:
         require_inside(ref, places)
         ref[...] = ref[...].at[*places].set(value)
-        return
+    else:
+        _scatter(ref, places, value, may_skip=False)
 
+
+def store_tile(
+    ref: Ref, first: Array, height: Array, places: Sequence[Array], value: Array
+) -> None:
+    """Fills up to `height` rows of `ref` from `first` on. `places` has each element's there."""
+    rows, columns = places
+    if not gpu.is_simulated.value:
+        rows = jnp.where(rows < height, first + rows, -1)
+        return _scatter(ref, (rows, columns), value, may_skip=True)
+    tile = jnp.zeros_like(value).reshape(-1, ref.shape[1]).at[rows, columns].set(value)
+
+    @pl.loop(0, jnp.minimum(height, len(tile)))
+    def _(i: Array) -> None:
+        ref[first + i] = tile[i]
+
+
+def _scatter(ref: Ref, places: Sequence[Array], value: Array, *, may_skip: bool) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX, [MATRIX] * len(places)))
     def scatter(_: Any, memref: Any, value: Any, places: Any) -> None:
         for pairs in zip(*(x.registers.flat for x in (value, *places)), strict=True):
             for i in 0, 1:
                 element, *index = (vector.extract(pair, [], [i]) for pair in pairs)
-                llvm.store(element, threads.element_pointer(memref, index))
+                with _if_row(index[0]) if may_skip else nullcontext():
+                    llvm.store(element, threads.element_pointer(memref, index))
 
     scatter(ref, value, list(places))
 
@@ -140,11 +160,15 @@ def store_rows(ref: Ref, rows: Array, value: Array) -> None:
             if each == 8:
                 registers = list(map(_transposed_in_quad, batched(registers, 4)))
             size = (each if is_matrix else 1) * ref.dtype.itemsize
-            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
+            with _if_row(row):
                 for pointer, own in zip(_pointers(memref, row, each), registers, strict=False):
                     llvm.store(own, pointer, alignment=size)
 
     scatter(ref, rows, value)
+
+
+def _if_row(row: Any) -> Any:
+    return mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type)))
 
 
 def _transposed_in_quad(pairs: Sequence[Any]) -> Any:

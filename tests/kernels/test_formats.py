@@ -76,16 +76,38 @@ def test_every_mxfp4_code_and_scale_is_exact(kernel):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 13])
-def test_fp8_in_halves_with_a_norm_and_a_residual(tokens, monkeypatch):
+@pytest.mark.parametrize(("strips_per_sm", "split"), [(1, 2), (0.55, 4), (0.25, 6)])
+def test_fp8_in_slices_with_a_norm_and_a_residual(strips_per_sm, split, tokens, monkeypatch):
     chosen, choose = [], config.choose
     monkeypatch.setattr(config, "choose", lambda x: chosen.append(choose(x)) or chosen[-1])
-    k, n = 2176, 64 * gpu.sm_count() + 144
+    k, n = 2688, 64 * int(strips_per_sm * gpu.sm_count()) + 144
     x, norm, residual = (random(*s, dtype=BF16) for s in [(tokens, k), [k], (tokens, n)])
     weight = po.FP8Weight.quantize(uneven(n, k))
     got = po.linear(x, weight, norm=norm, residual=residual, implementation="pallas")
     normed = np.float32(po.rms_norm(x, norm, implementation="xla"))
     assert relative_error(got, normed @ values(weight).T + np.float32(residual)) < 0.004
-    assert {(x.consumers, x.split_k) for x in chosen} == {(1, 2)}
+    assert {(x.consumers, x.split_k) for x in chosen} == {(1, split)}
+
+
+def assert_not_rounded(kind, tokens, kernel):
+    x, weight = random(tokens, 256, dtype=BF16), QUANTIZERS[kind](uneven(200, 256))
+    terms = {"bias": random(200), "residual": random(tokens, 200), "out_dtype": jnp.float32}
+    got, want = (po.linear(x, weight, **terms, implementation=name) for name in (kernel, "xla"))
+    assert got.dtype == jnp.float32
+    assert relative_error(got, want) < 1e-5
+
+
+@each_kind
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_a_result_in_f32(kind, tokens, kernel):
+    assert_not_rounded(kind, tokens, kernel)
+
+
+@pytest.mark.gpu
+@each_kind
+@pytest.mark.parametrize("name", ["pallas", "pallas:sm80"])
+def test_many_tokens_in_f32(kind, name):
+    assert_not_rounded(kind, 530, name)
 
 
 @each_half

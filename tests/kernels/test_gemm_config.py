@@ -54,11 +54,35 @@ def test_one_token_of_int4_is_narrow_only_on_slower_memory(is_h200, consumers, m
 
 
 @pytest.mark.parametrize(
-    ("n", "is_halved"), [(8448, False), (8704, True), (14336, False), (18432, True), (28672, False)]
+    ("n", "slices"),
+    [
+        (2112, 6),
+        (4096, None),
+        (5120, 4),
+        (6144, 2),
+        (8448, None),
+        (8704, 2),
+        (14336, None),
+        (18432, 2),
+        (28672, None),
+    ],
 )
-def test_fp8_is_cut_in_halves_where_its_last_wave_would_be_mostly_empty(n, is_halved):
-    chosen = config.choose(config.Problem(9, 6400, n, bits=8, least_k=128))
-    assert ((chosen.consumers, chosen.split_k) == (1, 2)) == is_halved
+def test_fp8_is_cut_in_slices_where_its_last_wave_would_leave_many_sms_idle(n, slices):
+    chosen = config.choose(config.Problem(9, 7168, n, bits=8, least_k=128))
+    assert (chosen.split_k if chosen.consumers == 1 else None) == slices
+
+
+@pytest.mark.parametrize(
+    ("n", "stages", "depth"), [(2880, 4, 256), (6144, 4, 256), (28672, 3, 256), (128256, 2, 512)]
+)
+def test_the_stages_of_a_lone_token_in_bf16(n, stages, depth):
+    chosen = config.choose(config.Problem(1, 4096, n, bits=16))
+    assert (chosen.stages, chosen.tile_k) == (stages, depth)
+
+
+def test_a_tile_of_experts_is_no_taller_than_the_tokens():
+    problem = grouped_config.GroupedProblem(96, 16, 3840, 1408, 2, config.Storage(4.125), tokens=16)
+    assert grouped_config.choose_sm90(problem).tile_m == 16
 
 
 @pytest.mark.parametrize(

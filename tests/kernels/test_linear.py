@@ -74,6 +74,14 @@ def test_a_residual_is_added_before_rounding(matmul, weight, implementation):
     np.testing.assert_array_equal(np.float32(got), np.float32(product) * 2**-10)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("tokens", [1, 19, 70])
+def test_a_result_in_f32(tokens, gated, implementation):
+    arrays = Case(po.linear, "", partial(linear_product, k=320, n=272)).draw(tokens)
+    got = po.linear(**arrays, gated=gated, out_dtype=jnp.float32, implementation=implementation)
+    assert_close(got, exactly(**arrays, gated=gated), 1e-5)
+
+
 def test_a_nan_stays_in_its_token(kernel):
     x, weight = random(3, 192, dtype=BF16), random(64, 192, dtype=BF16)
     x[1, 100] = np.nan

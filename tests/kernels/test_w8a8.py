@@ -9,6 +9,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16
+from pallas_ops.gemm import config
 from tests.support import random, relative_error
 
 IS_SLOW_TO_INTERPRET = True
@@ -48,6 +49,15 @@ def test_a_whole_epilogue(is_pair, kernel):
     assert_follows_the_formula(
         po.linear, kernel, x, weight, norm=norm, gated=True, residual=residual
     )
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_result_in_f32(by_token, kernel, monkeypatch):
+    tiles = config.Config(64, 1 + by_token, 2, 1, 64, 2)
+    assert tiles.can_go_by_token == by_token
+    monkeypatch.setattr(config, "choose", lambda problem: tiles)
+    x, weight = uneven(70, 256, dtype=BF16), KINDS["blocks"](uneven(136, 256, seed=1))
+    assert_follows_the_formula(po.linear, kernel, x, weight, out_dtype=np.float32)
 
 
 def test_a_norm_quantises_its_own_result(kernel):

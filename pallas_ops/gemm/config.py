@@ -183,7 +183,7 @@ def _memory_bound(problem: Problem) -> Config:
     blocks_per_sm = blocks / gpu.sm_count()
     if can_split and blocks_per_sm <= 0.5:
         config = replace(config, split_k=2)
-    if problem.items == 1 and blocks_per_sm * config.split_k <= 1:  # A block has its SM to itself.
+    if blocks_per_sm * config.split_k <= 1:  # A block has its SM to itself.
         config = replace(config, stages=4)
     is_plain = problem.items * matrices == 1 and not problem.promotes
     if is_plain and problem.m <= 16 and blocks_per_sm > 5:  # Memory serves longer runs faster.

@@ -219,8 +219,9 @@ def logits(model: Model, hidden: Array) -> Array:
     """They are in f32. The last matrix may have another dtype than the rest of the model."""
     weight, cap = model.unembedding, model.config.logit_cap
     if isinstance(weight, Array) and weight.dtype != hidden.dtype:
-        hidden, weight = hidden.astype(jnp.float32), weight.astype(jnp.float32)
-    products = po.linear(hidden, weight, out_dtype=jnp.float32)
+        products = jnp.matmul(hidden, weight.T, preferred_element_type=jnp.float32)
+    else:
+        products = po.linear(hidden, weight, out_dtype=jnp.float32)
     # Otherwise XLA would gather the matrix, and not its results.
     products = model.config.split(products, products.ndim - 1) * model.config.logit_scale
     return cap * jnp.tanh(products / cap) if cap else products

@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "mosaic": {"runtime", "references"},
     "ffi": {"runtime"},
     "gemm": BASE | {"quant", "norm"},
-    "moe": BASE | {"gemm", "quant"},
+    "moe": BASE | {"gemm", "quant", "norm"},
     "ternary": BASE | {"attention"},
 }
 

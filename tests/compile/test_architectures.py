@@ -75,6 +75,7 @@ def compile_pallas(cases, capability, device):
             rows = 500 if is_dense and capability != (9, 0) else ROWS  # More go to XLA in slabs.
             found = instructions(compiled(case, "pallas", device, rows))
             norms = capability != (9, 0) and is_dense and "norm" in case.arguments(1)
+            norms |= case.op is po.norm_and_route
             assert 0 <= found["pallas"] - launches(case, rows) <= norms, case
 
 

@@ -97,8 +97,8 @@ def test_quantize(folder, name, where, capsys):
     first, *lines = capsys.readouterr().out.splitlines()
     assert first == "a b c d e f"
     matmuls = [line.split() for line in lines if line.startswith("linear")]
-    assert matmuls
-    assert all(line[3].startswith(STORED_AS[name]) for line in matmuls)
+    floats = {line[3] for line in matmuls if not line[3].startswith(STORED_AS[name])}
+    assert len(floats) == 1 < len(matmuls), "only the unembedding stays in floats"
     assert all(where in line for line in matmuls)
 
 

@@ -174,7 +174,7 @@ def test_slabs_give_what_the_whole_weight_does(kind, columns, monkeypatch):
     x, weight = random(9, 128, dtype=BF16), QUANTIZERS[kind](uneven(columns, 128))
     bias, residual = random(columns), random(9, columns // 2, dtype=BF16)
     checked = checked_weight(Check("linear"), "weight", weight)
-    run = jax.jit(partial(slabs.linear, gated=True))
+    run = jax.jit(partial(slabs.linear, gated=True, out_dtype=BF16))
     assert_agree(
         run(x, [checked], residual, [bias]),
         po.linear(x, weight, bias, gated=True, residual=residual),

@@ -149,7 +149,7 @@ LONG = [
         "sm90",
         1,
         "norm, gated, residual",
-        gemm.linear_product(5, 896, 128, has_norm=True, gated=True),
+        gemm.linear_product(5, 1152, 128, has_norm=True, gated=True),
         residual=normal(5, 64, std=0.1),
     ),
     long(po.grouped_matmul, "sm90", 1, "small groups", gemm.grouped(40, 3, 1664, 128)),

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -183,7 +184,7 @@ def _memory_bound(problem: Problem) -> Config:
     blocks_per_sm = blocks / gpu.sm_count()
     if can_split and blocks_per_sm <= 0.5:
         config = replace(config, split_k=2)
-    if blocks_per_sm * config.split_k <= 1:  # A block has its SM to itself.
+    if blocks_per_sm * config.split_k <= 0.7:  # So few blocks each need more bytes under way.
         config = replace(config, stages=4)
     is_plain = problem.items * matrices == 1 and not problem.promotes
     if is_plain and problem.m <= 16 and blocks_per_sm > 5:  # Memory serves longer runs faster.
@@ -225,11 +226,14 @@ def _in_slices(problem: Problem) -> Config | None:
     if problem.bits != 8 or problem.m > 16 or problem.items * problem.matrices > 1:
         return None
     per_sm = pl.cdiv(problem.n, STRIP) / gpu.sm_count()
+    sliced = partial(Config, 8 * pl.cdiv(problem.m, 8), 1, 1)
     if per_sm > 1:
-        splits = [2] if per_sm < 3 and 0 < per_sm % 1 <= 0.5 else []
-    else:  # Where nearly all SMs would have two, one block of twice the size is faster.
-        splits = [n for n in (6, 4, 2) if 1.45 <= n * per_sm <= 1.8 or 2 < n * per_sm <= 2.5]
-    configs = (Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256, 2, split) for split in splits)
+        configs = [sliced(1, 256, 2, 2)] if per_sm < 3 and 0 < per_sm % 1 <= 0.5 else []
+    elif 0.45 < per_sm <= 0.5:  # Where nearly all SMs would have two, one twice the size is faster.
+        configs = [sliced(2, 128, 4, 2)]
+    else:
+        splits = (n for n in (6, 4, 2) if 1.45 <= n * per_sm <= 1.8 or 2 < n * per_sm <= 2.5)
+        configs = [sliced(1, 256, 2, split) for split in splits]
     is_long = problem.k >= (2048 if per_sm > 1 else 2560) and not gpu.is_simulated.value
     return next((config for config in configs if is_long and config.is_busy(problem)), None)
 

@@ -23,6 +23,7 @@ from pallas_ops.references.norm import rms_norm
 from pallas_ops.runtime.gpu import HOPPER_ONLY
 
 _FEWEST_ELEMENTS, _MANY_TOKENS = 2**21, 1024
+_HUGE = 10**8  # Elements of a weight, such as the one that gives logits.
 _TOKENS_FOR_SLABS = 512
 
 
@@ -58,6 +59,8 @@ def loses_on_sm90(
     tokens, is_plain = x.size // rows, residual is None and not gated
     if tokens > FEW_TOKENS and (out_dtype != x.dtype or (is_plain and tokens < _MANY_TOKENS)):
         return "XLA is faster on this many tokens"
+    if tokens == 1 and is_plain and norm is None and columns * rows >= _HUGE:
+        return "XLA's reduction is faster on one token and so large a weight"
     is_small = len(weights) * columns * rows < _FEWEST_ELEMENTS
     return "XLA is as fast on so small a weight" if is_small else None
 

@@ -73,7 +73,7 @@ def test_fp8_is_cut_in_slices_where_its_last_wave_would_leave_many_sms_idle(n, s
 
 
 @pytest.mark.parametrize(
-    ("n", "stages", "depth"), [(2880, 4, 256), (6144, 4, 256), (28672, 3, 256), (128256, 2, 512)]
+    ("n", "stages", "depth"), [(2880, 4, 256), (6144, 3, 256), (28672, 3, 256), (128256, 2, 512)]
 )
 def test_the_stages_of_a_lone_token_in_bf16(n, stages, depth):
     chosen = config.choose(config.Problem(1, 4096, n, bits=16))

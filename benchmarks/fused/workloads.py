@@ -21,7 +21,8 @@ def _linear(tokens: int, k: int, n: int, *fused: str) -> OpWorkload:
     }
     label = ", ".join([f"{tokens} x {k} x {n}", *fused])
     case = Case(po.linear, label, partial(linear_product, k=k, n=n, **options))
-    return OpWorkload(case, tokens, bytes_moved=2 * k * n if tokens <= 16 else None)
+    size = 2 * k * n if tokens <= 16 else None
+    return OpWorkload(case, tokens, bytes_moved=size, implementation="pallas")
 
 
 def _split(tokens: int, key_heads: int, *, norms: bool = False) -> OpWorkload:

@@ -20,12 +20,19 @@ BF16, DEEP_GEMM, HUMMING = "bf16", "DeepGEMM", "Humming"
 _LARGE, _SQUARE = (8192, 28672), (4096, 4096)
 
 
-def _in_bf16(weight: Callable[[Inputs], jax.Array]) -> dict[str, Form]:
-    """Returns XLA's matmul on the float weight, in both of its layouts."""
-    return {
+def _in_bf16(tokens: int, weight: Callable[[Inputs], jax.Array]) -> dict[str, Form]:
+    """Returns XLA's matmul on the float weight, in both of its layouts.
+
+    At the highest precision, XLA takes a lone token's product as a reduction.
+    """
+    forms = {
         f"{BF16}, [K, N]": Form(lambda xw: xw[0] @ xw[1], lambda i: (i["x"], weight(i))),
         f"{BF16}, [N, K]": Form(lambda xw: xw[0] @ xw[1].T, lambda i: (i["x"], weight(i).T)),
     }
+    reduction = Form(
+        lambda xw: jnp.matmul(xw[0], xw[1].T, precision="highest"), lambda i: (i["x"], weight(i).T)
+    )
+    return forms | ({f"{BF16}, reduction": reduction} if tokens == 1 else {})
 
 
 def _marlin(
@@ -40,7 +47,7 @@ def _marlin(
     peers = [Peer("humming", "humming", "int4_matmul", {"weight_of": weight_of})]
     if tokens <= 16:
         peers.append(Peer("torch", "pytorch", "int4_matmul", {"weight_of": weight_of}))
-    forms = _in_bf16(lambda inputs: weight_of(**inputs).dequantize(jnp.bfloat16))
+    forms = _in_bf16(tokens, lambda inputs: weight_of(**inputs).dequantize(jnp.bfloat16))
     return OpWorkload(case, tokens, targets, forms, [] if how else peers, reference=None)
 
 
@@ -51,13 +58,13 @@ def _nvfp4(tokens: int, shape: tuple[int, int], targets: Any) -> OpWorkload:
 
     arguments = partial(cases.nvfp4_product, k=shape[0], n=shape[1])
     case = Case(cases.nvfp4_matmul, f"{tokens} x {shape[0]} x {shape[1]}", arguments)
-    return OpWorkload(case, tokens, targets, _in_bf16(weight), reference=None)
+    return OpWorkload(case, tokens, targets, _in_bf16(tokens, weight), reference=None)
 
 
 def _linear(name: str, stored: Callable[..., Any], tokens: int, k: int, n: int) -> OpWorkload:
     arguments = partial(cases.linear_product, k=k, n=n, weight=stored(n, k))
     case = Case(po.linear, f"{tokens} x {k} x {n}, {name}", arguments)
-    forms = _in_bf16(lambda inputs: inputs["weight"].dequantize(jnp.bfloat16).T)
+    forms = _in_bf16(tokens, lambda inputs: inputs["weight"].dequantize(jnp.bfloat16).T)
     return OpWorkload(case, tokens, forms=forms, reference=None)
 
 

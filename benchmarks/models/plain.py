@@ -22,11 +22,17 @@ Caches = list[State]
 
 
 class Form(NamedTuple):
-    """The choices whose best depends on the shape."""
+    """The choices whose best depends on the shape.
+
+    Attributes:
+      reduces: Whether decoding has the highest precision, at which XLA takes a lone token's
+        products as reductions and not as matmuls.
+    """
 
     attention: Literal["cudnn", "xla"]
     experts: Callable[..., Array] = xla.dense_layer
     packs: bool = False
+    reduces: bool = False
 
     def attend(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
         return jax.nn.dot_product_attention(q, k, v, implementation=self.attention, **options)

@@ -92,7 +92,11 @@ class Decode:
             return decoder.extend(model, tokens, jnp.full(self.batch, start), cache)
 
         def in_plain_jax(form: Form) -> Callable[..., Any]:
-            return partial(_greedy, partial(plain.forward, form), plain.logits)
+            def decode(*arguments: Any) -> Any:
+                with jax.default_matmul_precision("highest" if form.reduces else None):
+                    return _greedy(partial(plain.forward, form), plain.logits, *arguments)
+
+            return decode
 
         return {OURS: Program(partial(_greedy, extend, decoder.logits), own, inputs, paged, 0)} | {
             name: Program(in_plain_jax(form), floats, inputs, caches, 0)

@@ -75,6 +75,9 @@ class ModelWorkload:
             tokens = self.task.batch if isinstance(self.task, Decode) else self.task.tokens
             forms = {name: Form("cudnn", layer) for name, layer in xla.layers(tokens).items()}
             forms = {name: form for name, form in forms.items() if name not in _SLOW[tokens > 32]}
+        if isinstance(self.task, Decode) and self.task.batch == 1:
+            name, form = next(iter(forms.items()))
+            forms[f"{name}, reductions"] = form._replace(reduces=True)
         return {f"{PLAIN}, {name}": form for name, form in forms.items()}
 
     def programs(self, baseline: ModuleType | None) -> dict[str, Callable[[], Any]]:

@@ -95,10 +95,13 @@ class Experts(Record):
         """Returns the tokens after their norm, with their experts' weights and ids."""
         k, bias = config.experts_per_token, self.logit_bias
         options: dict[str, Any] = {"renormalize": config.renormalize, "scale": self.scale}
-        if self.rank_bias is None:
+        # A shared expert's gate takes a launch fewer if XLA sees the norm too.
+        if self.rank_bias is None and self.shared_gate is None:
             options |= {"eps": config.eps, "norm_offset": config.norm_offset}
             return po.norm_and_route(x, norm, self.router, k, bias=bias, **options)
         x = config.norm(x, norm)
         logits = po.router_gemm(x, self.router, bias=bias)
+        if self.rank_bias is None:
+            return x, *po.topk_softmax(logits, k, **options)
         options |= {"num_groups": self.groups[0], "top_groups": self.groups[1]}
         return x, *po.grouped_topk(logits, k, bias=self.rank_bias, **options)

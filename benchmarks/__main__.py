@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 import jax
 
 from benchmarks import pool, report, timing
+from benchmarks.runner import Record
 from benchmarks.suites import SUITES, chosen
 
 
@@ -80,14 +81,21 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         file.parent.mkdir(exist_ok=True)
         file.open("a").close()
 
-    records = pool.run(load, max(options.jobs, 1), options.baseline)
-    ceiling = timing.copy_ceiling()
-    for suite, file in files.items():
-        own = [record for home, record in zip(homes, records, strict=True) if home == suite]
+    records: dict[int, Record] = {}
+
+    def save(suite: str, ceiling: int | None) -> report.Results:
+        own = [records[i] for i in sorted(records) if homes[i] == suite]
         results = report.results_of(own, ceiling)
-        file.write_text(report.to_json(report.merged(results, kept[suite], SUITES[suite])))
-        _show(suite, results)
-    return int(any("failed" in record for record in records))
+        files[suite].write_text(report.to_json(report.merged(results, kept[suite], SUITES[suite])))
+        return results
+
+    for number, record in pool.run(load, max(options.jobs, 1), options.baseline):
+        records[number] = record
+        save(homes[number], kept[homes[number]]["copy_gb_per_s"])
+    ceiling = timing.copy_ceiling()  # It comes last, since this process then holds its memory.
+    for suite in files:
+        _show(suite, save(suite, ceiling))
+    return int(any("failed" in record for record in records.values()))
 
 
 def _show(suite: str, results: report.Results) -> None:

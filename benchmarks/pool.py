@@ -22,21 +22,26 @@ _KEEP_NO_MEMORY = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "PYTORCH_NO_CUDA_M
 type Load = Callable[[], Sequence[Workload]]
 """A function that can be pickled, and that gives each process the same workloads."""
 
+type Numbered = Iterator[tuple[int, Record]]
+"""Records as they are finished, each with the index of its workload."""
 
-def run(load: Load, processes: int, other_checkout: Path | None = None) -> list[Record]:
-    """Returns a record for each workload, including those whose process died."""
+
+def run(load: Load, processes: int, other_checkout: Path | None = None) -> Numbered:
+    """Yields a record for each workload. Those whose process died come last."""
     workloads = load()
-    records: dict[int, Record] = {}
+    missing = dict(enumerate(workloads))
     for is_wall in False, True:
         own = [i for i, workload in enumerate(workloads) if workload.clock.is_wall == is_wall]
         settings = {} if is_wall else _KEEP_NO_MEMORY
-        records |= _share_out(own, processes, load, other_checkout, settings)
-    return [records.get(i) or runner.failed(x, "its process died") for i, x in enumerate(workloads)]
+        for number, record in _share_out(own, processes, load, other_checkout, settings):
+            del missing[number]
+            yield number, record
+    for number, workload in missing.items():
+        yield number, runner.failed(workload, "its process died")
 
 
-def _share_out(numbers: Sequence[int], processes: int, *arguments: Any) -> dict[int, Record]:
+def _share_out(numbers: Sequence[int], processes: int, *arguments: Any) -> Numbered:
     context, workers = multiprocessing.get_context("spawn"), []
-    records: dict[int, Record] = {}
     taken = context.Value("i", 0)
     for _ in numbers[:processes]:
         ours, theirs = context.Pipe()
@@ -50,10 +55,9 @@ def _share_out(numbers: Sequence[int], processes: int, *arguments: Any) -> dict[
     for process, pipe in workers:
         with contextlib.suppress(EOFError, OSError):
             pipe.send("the GPU is yours")
-            records |= pipe.recv()
+            yield from iter(pipe.recv, None)
         process.kill()  # At once, since the next one needs its memory.
         process.join()
-    return records
 
 
 def _work(
@@ -86,5 +90,6 @@ def _work(
 
     with tempfile.TemporaryDirectory() as scratch:
         other = baseline.load(other_checkout, Path(scratch)) if other_checkout else None
-        records = runner.run(claimed(), other, wait_for_the_gpu)
-    pipe.send(dict(zip(own, records, strict=True)))
+        for record in runner.run(claimed(), other, wait_for_the_gpu):
+            pipe.send((own.pop(0), record))
+    pipe.send(None)

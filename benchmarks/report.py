@@ -33,7 +33,7 @@ _DISTRIBUTIONS = {
 Results = dict[str, Any]
 
 
-def results_of(records: Sequence[Record], copy_gb_per_s: int) -> Results:
+def results_of(records: Sequence[Record], copy_gb_per_s: int | None) -> Results:
     """Adds the card, the date and the versions of the libraries that were timed."""
     timed = {name for record in records for name in record["us"]}
     libraries = ["jax", *(library for name, library in _DISTRIBUTIONS.items() if name in timed)]
@@ -55,21 +55,24 @@ def recorded(suite: str) -> Results:
 
 
 def rows_to_keep(file: Path, workloads: Sequence[Workload], timed: Sequence[Workload]) -> Results:
-    """Returns the results in `file`, with only those of the `workloads` that are not `timed`."""
+    """Returns the results in `file` if they are this card's. Another card's must all be `timed`."""
     earlier = json.loads(file.read_text() or "{}") if file.exists() else {}
+    if earlier.get("device") == jax.devices()[0].device_kind:
+        return earlier
     others = set(map(str, workloads)) - set(map(str, timed))
-    calls = [record for record in earlier.get("calls", ()) if record["case"] in others]
-    if calls and earlier["device"] != jax.devices()[0].device_kind:
+    if any(record["case"] in others for record in earlier.get("calls", ())):
         raise ValueError(
             f"{file} has other rows from {earlier['device']}, and a table has one card"
         )
-    return earlier | {"calls": calls} if calls else {"versions": {}, "calls": []}
+    return {"versions": {}, "copy_gb_per_s": None, "calls": []}
 
 
 def merged(new: Results, kept: Results, workloads: Sequence[Workload]) -> Results:
     by_case = {record["case"]: record for record in (*kept["calls"], *new["calls"])}
     calls = [by_case[case] for case in map(str, workloads) if case in by_case]
-    return new | {"versions": kept["versions"] | new["versions"], "calls": calls}
+    is_all_new = all(record in new["calls"] for record in calls)
+    versions = ({} if is_all_new else kept["versions"]) | new["versions"]
+    return new | {"versions": versions, "calls": calls}
 
 
 def to_json(results: Results) -> str:
@@ -85,7 +88,8 @@ def to_json(results: Results) -> str:
 
 def times(results: Results, record: Record) -> dict[str, float]:
     """Returns each contender's microseconds, and those of a copy of the workload's bytes."""
-    copy = {COPY: record["bytes"] / results["copy_gb_per_s"] / 1e3} if "bytes" in record else {}
+    ceiling = results["copy_gb_per_s"]  # A first run that was cut short has none.
+    copy = {COPY: record["bytes"] / ceiling / 1e3} if ceiling and "bytes" in record else {}
     return record["us"] | copy
 
 

@@ -61,8 +61,8 @@ def run(
     workloads: Iterable[Workload],
     baseline: ModuleType | None = None,
     wait_for_the_gpu: Callable[[], None] = lambda: None,
-) -> list[Record]:
-    """Returns a record for each workload. A contender that fails is listed there, and not timed."""
+) -> Iterator[Record]:
+    """Yields a record for each workload. A contender that fails is listed there, and not timed."""
     jobs = [_set_up(workload, baseline) for workload in workloads]
     wait_for_the_gpu()
     # The profiler slows launches for good, so whatever goes by the wall clock goes first.
@@ -81,7 +81,7 @@ def run(
             _profile(workload, calls[OURS], record)
             del calls
         print(record, flush=True)
-    return [record for _, _, record in jobs]
+        yield record
 
 
 def failed(workload: Workload, reason: str) -> Record:

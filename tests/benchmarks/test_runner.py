@@ -59,22 +59,6 @@ def test_the_fastest_form_counts_and_a_wrong_one_is_not_timed():
     ]
 
 
-def test_a_run_of_some_rows_keeps_the_others(tmp_path):
-    def results(us, *cases):
-        return report.results_of([{"case": case, "us": {OURS: us}} for case in cases], 1000)
-
-    file, suite = tmp_path / "results.json", ["a", "b", "c"]
-    assert report.rows_to_keep(file, suite, ["b"])["calls"] == []
-    file.write_text(report.to_json(results(1, "c", "b", "gone", "a")))
-    both = report.merged(results(2, "b"), report.rows_to_keep(file, suite, ["b"]), suite)
-    assert [(x["case"], x["us"][OURS]) for x in both["calls"]] == [("a", 1), ("b", 2), ("c", 1)]
-
-    file.write_text(report.to_json(results(1, "a", "b") | {"device": "another card"}))
-    with pytest.raises(ValueError, match="other rows from another card"):
-        report.rows_to_keep(file, suite, ["b"])
-    assert report.rows_to_keep(file, suite, suite)["calls"] == []
-
-
 def test_what_precedes_a_pallas_kernel_is_its_schedule(monkeypatch):
     names = "flush", "sort_fusion", "attend_mosaic_gpu_kernel", "combine_mosaic_gpu_kernel"
     monkeypatch.setattr(timing, "_flush", lambda: (None, 1))

@@ -137,11 +137,17 @@ def misses(results: Results, workloads: Sequence[Workload]) -> Iterator[str]:
 
 
 def updated_page(suites: Iterable[str]) -> str:
-    """Returns the benchmark page with each suite's recorded table in its generated section."""
+    """Returns the benchmark page with each recorded table in its generated section.
+
+    A suite's rows from a second card are in `results-CARD.json`, and their section is `SUITE-CARD`.
+    """
     page, end = PAGE.read_text(), "<!-- end generated -->\n"
     for suite in suites:
-        before, start, rest = page.partition(f"<!-- generated: {suite} -->\n")
-        is_recorded = results_file(suite).exists()
-        generated = table(recorded(suite), with_baseline=False) if is_recorded else ""
-        page = before + start + generated + end + rest.split(end, 1)[1]
+        for file in results_file(suite).parent.glob("results*.json"):
+            section = suite + file.stem.removeprefix("results")
+            before, start, rest = page.partition(f"<!-- generated: {section} -->\n")
+            if not start:
+                raise ValueError(f"{PAGE.name} has no generated section {section!r} for {file}")
+            generated = table(json.loads(file.read_text()), with_baseline=False)
+            page = before + start + generated + end + rest.split(end, 1)[1]
     return page

@@ -1,19 +1,14 @@
-"""The tile sizes and pipeline depths of the dense GEMM, and the rules that pick them.
+"""A dense GEMM's problem, and the tile sizes and pipeline depth of a block that works on it.
 
 M counts tokens, N the columns of the result, and K the axis that is summed over.
 """
 
-import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
 from pallas_ops.mosaic.sm90 import MMA_M
-from pallas_ops.runtime import gpu
 
 STRIP = MMA_M
 """One `wgmma` takes a strip of this many columns of the weight, and as many of its rows."""
@@ -29,8 +24,6 @@ More would take issue slots that dequantising needs.
 
 MAX_TILE_M = 144
 """With two strips any taller, too few registers are left to unpack weights."""
-
-_SMEM_BYTES = 224 * 1024
 
 
 class Storage(NamedTuple):
@@ -84,7 +77,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Config:
-    """A dense GEMM's block: `consumers_n * consumers_k` consumer warpgroups and one producer.
+    """A dense GEMM's block: `consumers_m * consumers_n * consumers_k` consumers and one producer.
 
     Attributes:
       strips: Each consumer has this many strips of each of the `matrices`.
@@ -95,6 +88,8 @@ class Config:
       multicast: Or this many take different tokens, and each copies part of the weight for all.
       shares_buffer: A consumer's strips leave through one buffer, which makes room for a stage.
       runs_on: A packed weight's products run on into the next step. See `sm90.mainloop`.
+      by_token: In W8A8, the tokens are the left operand. See `promoting.by_token`.
+      consumers_m: This many consumers then take different tokens, and share the strips.
     """
 
     tile_m: int
@@ -108,10 +103,21 @@ class Config:
     multicast: int = 1
     shares_buffer: bool = False
     runs_on: bool = False
+    by_token: bool = False
+    consumers_m: int = 1
+
+    @property
+    def parts(self) -> int:
+        """The tile's results fall into this many parts, each of which one consumer stores."""
+        return self.consumers_m * self.consumers_n
 
     @property
     def consumers(self) -> int:
-        return self.consumers_n * self.consumers_k
+        return self.parts * self.consumers_k
+
+    @property
+    def consumer_m(self) -> int:
+        return self.tile_m // self.consumers_m
 
     @property
     def block_strips(self) -> int:
@@ -130,11 +136,6 @@ class Config:
         return self.consumers_k * self.consumer_k
 
     @property
-    def can_go_by_token(self) -> bool:
-        """Whether each consumer has all of K for two strips, and whole left operands of tokens."""
-        return (self.tile_m % MMA_M, self.strips * self.matrices, self.partials) == (0, 2, 1)
-
-    @property
     def cluster(self) -> int:
         return self.split_k * self.multicast
 
@@ -146,7 +147,7 @@ class Config:
     @property
     def adders(self) -> int:
         """This many of a block's consumers add up sums. Taller tiles spread that over a cluster."""
-        return 1 if self.split_k > 1 and self.tile_m > FEW_TOKENS else self.consumers_n
+        return 1 if self.split_k > 1 and self.tile_m > FEW_TOKENS else self.parts
 
     def steps(self, problem: Problem) -> int:
         return pl.cdiv(problem.k, self.tile_k * self.split_k)
@@ -158,162 +159,3 @@ class Config:
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Counts the clusters' tiles along M and along N."""
         return pl.cdiv(problem.m, self.tile_m * self.multicast), pl.cdiv(problem.n, self.tile_n)
-
-
-def choose(problem: Problem) -> Config:
-    if problem.bits == 16 and problem.m <= FEW_TOKENS:
-        return _memory_bound(problem)
-    if problem.m <= VERY_FEW_TOKENS and (config := _narrow(problem)):
-        return config
-    if config := _in_slices(problem):
-        return config
-    config = min(candidates(problem), key=lambda config: _cycles(problem, config))
-    if problem.is_int4 and problem.m > FEW_TOKENS:
-        return _running_on(problem, config)
-    is_tight = problem.promotes and config.can_go_by_token and config.stages == 3
-    if is_tight and config.consumer_k == STRIP and not problem.adds_residual:
-        return replace(config, stages=4, shares_buffer=True)
-    return config
-
-
-def _memory_bound(problem: Problem) -> Config:
-    """Where memory is the only bound, all blocks should run at once, on most of the SMs."""
-    blocks, matrices = problem.items * pl.cdiv(problem.n, STRIP), problem.matrices
-    config = Config(8 * pl.cdiv(problem.m, 8), 1, 1, 1, 256 // matrices, 3, 1, matrices)
-    can_split = problem.k > config.tile_k and not gpu.is_simulated.value
-    blocks_per_sm = blocks / gpu.sm_count()
-    if can_split and blocks_per_sm <= 0.5:
-        config = replace(config, split_k=2)
-    if blocks_per_sm * config.split_k <= 0.7:  # So few blocks each need more bytes under way.
-        config = replace(config, stages=4)
-    is_plain = problem.items * matrices == 1 and not problem.promotes
-    if is_plain and problem.m <= 16 and blocks_per_sm > 5:  # Memory serves longer runs faster.
-        config = replace(config, consumer_k=512, stages=2)
-    if matrices == 2 and 1.5 < blocks_per_sm <= 2:  # One wide block beats two narrow ones.
-        config = replace(config, strips=2, stages=2)
-    return replace(config, stages=min(config.stages, config.steps(problem)))
-
-
-def _running_on(problem: Problem, config: Config) -> Config:
-    """Running on holds a stage for longer, so the same memory is cut into twice as many.
-
-    A step keeps at least two chunks, to unpack one during the other's product.
-    """
-    finer = replace(config, consumer_k=config.consumer_k // 2, runs_on=True)
-    stages = min(2 * config.stages, finer.steps(problem))
-    return replace(finer, stages=stages) if finer.consumer_k > STRIP and stages >= 4 else config
-
-
-def _narrow(problem: Problem) -> Config | None:
-    """On 4-bit integers, narrow blocks that share an SM hide each other's start and finish.
-
-    They gain nothing if nearly all SMs would have two. They lose where unpacking is slower than
-    memory, as it is for FP4 and on an H200.
-    """
-    if not problem.is_int4 or problem.items > 1 or gpu.is_h200() or gpu.is_simulated.value:
-        return None
-    per_sm, matrices = pl.cdiv(problem.n, STRIP) / gpu.sm_count(), problem.matrices
-    split, stages = 1 + (per_sm <= 1), 3 + (per_sm <= 0.5)
-    config = Config(8, 1, 1, 1, 512 // matrices, stages, split, matrices, runs_on=True)
-    return config if 0.9 < per_sm * split <= 1.8 and config.steps(problem) >= stages else None
-
-
-def _in_slices(problem: Problem) -> Config | None:
-    """In FP8, strips that would leave many SMs idle in their last wave are cut along K.
-
-    Two or three such blocks share an SM. Past three waves, the last one matters too little.
-    """
-    if problem.bits != 8 or problem.m > 16 or problem.items * problem.matrices > 1:
-        return None
-    per_sm = pl.cdiv(problem.n, STRIP) / gpu.sm_count()
-    sliced = partial(Config, 8 * pl.cdiv(problem.m, 8), 1, 1)
-    if per_sm > 1:
-        configs = [sliced(1, 256, 2, 2)] if per_sm < 3 and 0 < per_sm % 1 <= 0.5 else []
-    elif 0.45 < per_sm <= 0.5:  # Where nearly all SMs would have two, one twice the size is faster.
-        configs = [sliced(2, 128, 4, 2)]
-    else:
-        splits = (n for n in (6, 4, 2) if 1.45 <= n * per_sm <= 1.8 or 2 < n * per_sm <= 2.5)
-        configs = [sliced(1, 256, 2, split) for split in splits]
-    is_long = problem.k >= (2048 if per_sm > 1 else 2560) and not gpu.is_simulated.value
-    return next((config for config in configs if is_long and config.is_busy(problem)), None)
-
-
-def candidates(problem: Problem) -> Iterator[Config]:
-    """Many tokens may be cut into any number of even tiles, so that some fill the last wave."""
-    fewest = pl.cdiv(problem.m, MAX_TILE_M)
-    counts = (1, 2, 4) if problem.m <= 128 else range(fewest, 5 * fewest + 1)
-    heights = {8 * pl.cdiv(problem.m, 8 * count) for count in counts}
-    if problem.promotes and problem.m > MMA_M:
-        heights |= {MMA_M, 2 * MMA_M}
-    # The interpreter cannot write to another block's shared memory.
-    max_split = 1 if gpu.is_simulated.value else gpu.sm_count()
-    splits = [split for split in (1, 2, 3, 4) if split <= max_split]
-    matrices = problem.matrices
-    # On few tokens, a block waits with two stages, and with four its first one comes late.
-    least, most = (3, 3) if problem.m <= FEW_TOKENS else (2 + problem.promotes, 6)
-    widths = [strips for strips in (1, 2, 4) if strips >= matrices]
-    for tile_m, strips, split in itertools.product(sorted(heights), widths, splits):
-        along_n = min(strips // matrices, 2)
-        # With four along K, a gated pair in FP8 would leave room for too few stages.
-        is_crowded = along_n == 1 and problem.has_large_runs
-        consumers = 4 if tile_m <= 32 and strips > 1 and not is_crowded else 2
-        own, along_k = strips // matrices // along_n, consumers // along_n
-        if tile_m * own * matrices > 2 * (2 * STRIP if problem.promotes else MAX_TILE_M):
-            continue
-        if own > 1 and problem.m <= FEW_TOKENS and problem.has_large_runs:
-            continue  # So few and wide blocks do not keep memory busy.
-        for rows in (rows for rows in (512, 256, 128, 64) if rows >= problem.least_k):
-            config = Config(tile_m, own, along_n, along_k, rows, 0, split, matrices)
-            steps = config.steps(problem)
-            stages = min(_stages_that_fit(problem, config), steps, most)
-            can_fill = config.is_busy(problem) and config.tile_k <= problem.most_k
-            if stages >= min(least, steps) and can_fill:
-                yield replace(config, stages=stages)
-                if split == 1 < max_split and problem.promotes and problem.m > tile_m:
-                    yield replace(config, stages=stages, multicast=2)
-
-
-def _stage_bytes(problem: Problem, config: Config, sharers: int = 1) -> float:
-    weight = config.all_strips * STRIP * problem.bits / 8
-    return config.tile_k * (2 * config.tile_m + weight / sharers)
-
-
-def _stages_that_fit(problem: Problem, config: Config) -> int:
-    results = config.tile_m * config.tile_n
-    others = config.matrices * (config.partials - 1) * config.adders / config.consumers_n
-    free = _SMEM_BYTES - results * (2 + 4 * others)
-    return int(free / (_stage_bytes(problem, config) + 2048))
-
-
-def _cycles(problem: Problem, config: Config) -> float:
-    """Predicts the time. The constants are fitted to timings on an H100 and an H200."""
-    tiles_m, tiles_n = config.tiles(problem)
-    blocks, sms = problem.items * tiles_m * tiles_n * config.cluster, gpu.sm_count()
-    idle = sms // 11 if config.split_k > 2 else 0  # Larger clusters leave gaps.
-    at_once = min(blocks, sms - idle)
-    fragments = config.all_strips * config.tile_k // 16
-    arithmetic = fragments * math.hypot(22, 0.46 * config.tile_m) + 325
-    memory = fragments * 128 * problem.bits * at_once / (tiles_m * config.multicast) / 2570
-    first_copy = _stage_bytes(problem, config) / 28
-    from_l2 = _stage_bytes(problem, config, config.multicast) / 48 + 325
-    if problem.promotes and problem.m <= FEW_TOKENS:
-        from_l2 = _stage_bytes(problem, config) / 25 + 100
-    elif problem.promotes:
-        from_l2 = _stage_bytes(problem, config, config.multicast) / 55 + 100
-        arithmetic = _promoting_cycles(config)
-    elif problem.m <= 128:
-        from_l2 = 0
-    per_strip = min(18 * config.tile_m, 6 * config.tile_m + 400)
-    sending = per_strip * config.all_strips * config.partials * (config.split_k > 1)
-    block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory, from_l2) + sending
-    # Thirds were in few of the timings, so they are taken only for a clear gain.
-    return pl.cdiv(blocks, at_once) * block * (1.1 if config.split_k == 3 else 1)
-
-
-def _promoting_cycles(config: Config) -> float:
-    """A consumer in W8A8 waits for each product, and adds it up before it starts the next."""
-    if config.can_go_by_token:
-        chunk = (8.2 if config.multicast == 1 else 8.0) * config.tile_m
-    else:
-        chunk = config.strips * config.matrices * (5.5 * config.tile_m + 150)
-    return chunk * config.consumer_k // STRIP * max(1, config.consumers / 3) + 200

@@ -16,8 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops.gemm import config as configs
-from pallas_ops.gemm import promoting, sm90
+from pallas_ops.gemm import dense_config, promoting, sm90
 from pallas_ops.gemm.config import FEW_TOKENS, STRIP, Config, Problem
 from pallas_ops.gemm.epilogue import ALIGNMENT, Epilogue, Fusion, Terms
 from pallas_ops.gemm.formats.base import Tokens, padded
@@ -47,7 +46,7 @@ def gemm(
     adds = fusion.residual is not None
     problem = Problem(m, k, weights.columns, *weights.storage, weights.matrices, items, adds)
     x, residual = jax.tree.map(partial(padded, multiple=ALIGNMENT), (x, fusion.residual))
-    config = configs.choose(problem)
+    config = dense_config.choose(problem)
     scheduler = DenseScheduler.of(problem, config)
     assert isinstance(x, Tokens) or m <= config.tile_m <= FEW_TOKENS
 
@@ -137,7 +136,8 @@ class _Block:
 
     def share_registers(self, *, is_consumer: bool) -> None:
         if self.config.tile_m > 64:
-            share_registers(232, 40, is_consumer=is_consumer)
+            counts = (232, 40) if self.config.consumers <= 2 else (160, 32)
+            share_registers(*counts, is_consumer=is_consumer)
 
     def produce(self, tile: DenseTile) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.
@@ -187,15 +187,15 @@ class _Block:
 
     def consume(self, consumer: Array, fusion: Fusion, y_ref: Ref, tile: DenseTile) -> None:
         (pipeline, epilogue, squares, scratch), config = self.shared, self.config
-        first_column = tile.first_strip * STRIP
+        tile, first_column = tile.with_tokens_of(consumer), tile.first_strip * STRIP
         places = [Place(matrix, matrix, first_column, i) for matrix, i in tile.strips(consumer)]
         residuals = epilogue.load_residual(tile, consumer, fusion.residual, self.weights.format)
 
-        row = lax.div(consumer, config.consumers_n) * config.consumer_k
-        extent = config.tile_m, tile.first_step, tile.steps, tile.first_k(0), row
+        starts = lax.div(consumer, config.parts) * config.consumer_k, tile.token_offset(consumer)
+        extent = config.consumer_m, tile.first_step, tile.steps, tile.first_k(0), *starts
         terms: Iterable[Terms]
         operands = Operands(self.weights, config, pipeline, places, *extent)
-        if by_token := self.problem.promotes and config.can_go_by_token:
+        if config.by_token:
             sums = promoting.by_token(operands)  # This leaves no registers to read the terms first.
             terms = map(partial(fusion.terms, self.weights), places, sums)
         else:
@@ -204,9 +204,7 @@ class _Block:
         if squares is not None:
             factors = squares.inverse_rms(self.problem.k, self.x.eps)
             terms = [own.times(factors) for own in terms]
-        epilogue.run(
-            tile, consumer, sums, terms, residuals, fusion, self.weights.format, y_ref, by_token
-        )
+        epilogue.run(tile, consumer, sums, terms, residuals, fusion, self.weights.format, y_ref)
 
     def _copy_weights(self, tile: DenseTile, step: Array) -> tuple[Array, Barrier]:
         """Acquires the step's stage, and returns it with its barrier."""

@@ -160,9 +160,9 @@ class Epilogue(NamedTuple):
         partials = Partials.scratch(config) if config.partials > 1 else None
         if problem.m == 1:
             return cls(partials, None, None)
-        strips = config.consumers_n if config.shares_buffer else config.block_strips
-        y = tma.with_tma_view(tma.swizzled_smem((strips, config.tile_m, STRIP), dtype))
-        residuals = plgpu.Barrier(num_arrivals=config.strips, num_barriers=config.consumers_n)
+        buffers = config.parts * (1 if config.shares_buffer else config.strips)
+        y = tma.with_tma_view(tma.swizzled_smem((buffers, config.consumer_m, STRIP), dtype))
+        residuals = plgpu.Barrier(num_arrivals=config.strips, num_barriers=config.parts)
         return cls(partials, y, residuals if problem.adds_residual else None)
 
     def load_residual(
@@ -179,10 +179,11 @@ class Epilogue(NamedTuple):
         def _() -> None:
             assert self.has_residual is not None
             self.wait_for_stores()
-            for strip in strips:
-                window = _window(tile, residual_ref, strip)
+            for i, strip in enumerate(strips):
                 plgpu.copy_gmem_to_smem(
-                    window, self.y[0].at[strip, : tile.tokens], self.has_residual.at[consumer]
+                    _window(tile, residual_ref, strip),
+                    self.y[0].at[_buffer(tile, consumer, i), : tile.tokens],
+                    self.has_residual.at[consumer],
                 )
 
         return []
@@ -197,11 +198,10 @@ class Epilogue(NamedTuple):
         fusion: Fusion,
         weight: Format,
         y_ref: Ref,
-        by_token: bool,
     ) -> None:
         """Finishes and stores a consumer's strips, or sends its sums to the one that does.
 
-        The `accumulators` are `[STRIP, tile_m]`, or `[tile_m, STRIP]` if they go `by_token`.
+        The `accumulators` are `[STRIP, tokens]`, or `[tokens, STRIP]` if they go by token.
         """
         config, strips = tile.config, tile.strips(consumer)
         partials, adds = self.partials, self.has_residual is not None
@@ -227,10 +227,10 @@ class Epilogue(NamedTuple):
             else:
                 plgpu.barrier_wait(self.has_residual.at[consumer])
             for i, (strip, y) in enumerate(results()):
-                buffer = consumer if config.shares_buffer else strip
+                buffer = _buffer(tile, consumer, i)
                 if config.shares_buffer and i > 0:
                     self.wait_for_stores()
-                if by_token:
+                if config.by_token:
                     self._put(buffer, y)
                 else:
                     registers.store_transposed(self.y[0].at[buffer], y, weight.column_of, adds)
@@ -241,7 +241,7 @@ class Epilogue(NamedTuple):
             tokens = y_ref.shape[0] - tile.first_token
             for strip, y in results():
                 column = (tile.first_strip + strip) * STRIP
-                store_in_f32(y_ref, tile.first_token, tokens, column, y, weight, by_token)
+                store_in_f32(y_ref, tile.first_token, tokens, column, y, weight, config.by_token)
 
         store_tile = store_unrounded if fusion.to_f32 else store_by_tma
         store = store_lone_token if self.y is None else store_tile
@@ -273,10 +273,16 @@ class Epilogue(NamedTuple):
         @pl.when(column < y_ref.shape[1])
         def _() -> None:
             if gpu.is_simulated.value:
-                require_inside(y_ref, [tile.first_token, column])
+                require_inside(y_ref, [0, column])
             plgpu.copy_smem_to_gmem(
                 self.y[0].at[buffer, : tile.tokens], _window(tile, y_ref, strip)
             )
+
+
+def _buffer(tile: DenseTile, consumer: Array, strip: int) -> Array:
+    """Returns the place in `Epilogue.y` of one of a consumer's own strips."""
+    config = tile.config
+    return consumer if config.shares_buffer else tile.part(consumer) * config.strips + strip
 
 
 def _columns(tile: DenseTile, strip: Array, weight: Format) -> Array:

@@ -66,9 +66,9 @@ class Operands:
     """The pipeline's buffers are the `Tokens`, and the views of each of the weight's windows.
 
     Attributes:
-      height: The tokens in the tile.
+      height: The tokens that the consumer has.
       first_step, steps: The part of the pipeline that has the tile, from `first_k` on along K.
-      row: Where the consumer's own part of a stage begins along K.
+      row, token: Where the consumer's own part of a stage begins, along K and along M.
     """
 
     weights: Weights
@@ -80,6 +80,7 @@ class Operands:
     steps: Array | int
     first_k: Array | int = 0
     row: Array | int = 0
+    token: Array | int = 0
 
     def each_stage[T](self, multiply: Callable[[Stage, T], T], start: T) -> T:
         """Folds `multiply` over the stages as they fill. It has to release them.
@@ -119,8 +120,9 @@ class Operands:
             for place, own in zip(self.places, looked_up, strict=True)
         ]
         first, chunks = lax.div(self.row, STRIP), self.tiling.consumer_k // STRIP
-        tokens = [x[-1].at[stage, first + j, : self.height] for j in range(chunks)]
-        scales = None if scales is None else scales.at[stage, pl.ds(first, chunks)]
+        own = pl.ds(self.token, self.height)
+        tokens = [x[-1].at[stage, first + j, own] for j in range(chunks)]
+        scales = None if scales is None else scales.at[stage, pl.ds(first, chunks), own]
         return Stage(self.first_step + i, lefts, tokens, scales, looked_up, age)
 
     def _look_up(self, i: Array | int) -> list[Any]:

@@ -3,7 +3,7 @@
 So each chunk's product is scaled and added outside them, while the other consumer multiplies.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,7 +23,7 @@ def by_column(operands: Operands) -> list[Array]:
 
     def scaled_product(stage: Stage, chunk: int, left: Ref, weight_scales: Register) -> Array:
         def multiply(product: sm90.Accumulator) -> Array:
-            _start(product, left, [stage.tokens[chunk]])
+            _start(product, left, stage.tokens[chunk])
             scales = sm90.load_per_column(_token_scales(stage, chunk, slice(operands.height)))
             scales *= _of_chunk(operands, stage, chunk, weight_scales)
             return product.read() * scales
@@ -42,43 +42,41 @@ def by_column(operands: Operands) -> list[Array]:
 
 
 def by_token(operands: Operands) -> list[Array]:
-    """Returns a `[height, STRIP]` sum for each of two places.
+    """Returns a `[height, STRIP]` sum for each place.
 
     With the tokens as the left operand, a thread reads two of their scales, and not a quarter.
+    All the strips are one right operand, since a `wgmma` of one strip is nearly as slow as of two.
     """
-    firsts, [first_place, other] = range(0, operands.height, STRIP), operands.places
+    firsts, places = range(0, operands.height, STRIP), operands.places
 
-    def add(
-        stage: Stage, chunk: int, strips: Sequence[Ref], first: int, sums: list[Array]
-    ) -> list[Array]:
+    def add(stage: Stage, chunk: int, first: int, sums: list[Array]) -> list[Array]:
         def multiply(product: sm90.Accumulator) -> list[Array]:
             rows = slice(first, first + STRIP)
-            _start(product, stage.tokens[chunk].at[rows], strips)
+            _start(product, stage.tokens[chunk].at[rows], _all_strips(operands, stage, chunk))
             threads.keep_order(stage.step)  # The scales are worked out while it runs.
             own = plgpu.load(
                 _token_scales(stage, chunk, rows), layout=sm90.PER_ROW, optimized=False
             )
             scales = [own * _of_chunk(operands, stage, chunk, x) for x in stage.looked_up]
             threads.keep_order(stage.step)
-            halves = (both := product.read())[:, :STRIP], both[:, STRIP:]
+            whole = product.read()
+            parts = [whole[:, i * STRIP : (i + 1) * STRIP] for i in range(len(places))]
             return [
                 total + x * sm90.spread(s, x)
-                for total, x, s in zip(sums, halves, scales, strict=True)
+                for total, x, s in zip(sums, parts, scales, strict=True)
             ]
 
         if first:  # Starting before the last product is added up would spill registers.
             threads.keep_order(stage.step)
-        return sm90.with_accumulator((STRIP, 2 * STRIP), multiply)
+        return sm90.with_accumulator((STRIP, len(places) * STRIP), multiply)
 
     def multiply(stage: Stage, sums: list[list[Array]]) -> list[list[Array]]:
-        for chunk, strips in enumerate(zip(*stage.lefts, strict=True)):
-            if first_place.matrix == other.matrix:  # One wide `wgmma` reads the tokens only once.
-                strips = (_two_strips(operands, stage, chunk),)
-            sums = [add(stage, chunk, strips, *own) for own in zip(firsts, sums, strict=True)]
+        for chunk in range(len(stage.tokens)):
+            sums = [add(stage, chunk, *own) for own in zip(firsts, sums, strict=True)]
         operands.pipeline.consumer_release(stage.step)
         return sums
 
-    zeros = [sm90.filled((STRIP, STRIP), 0)] * 2
+    zeros = [sm90.filled((STRIP, STRIP), 0)] * len(places)
     sums = _each_stage(operands, multiply, [zeros] * len(firsts))
     return [jnp.concatenate(parts) for parts in zip(*sums, strict=True)]
 
@@ -89,20 +87,21 @@ def _each_stage[T](operands: Operands, multiply: Callable[[Stage, T], T], start:
     return operands.each_stage_in_spans(span, multiply, start)
 
 
-def _two_strips(operands: Operands, stage: Stage, chunk: int) -> Ref:
-    [views], place = operands.pipeline.smem[1], operands.places[0]
-    depth = views[-1].shape[-1] * STRIP // operands.tiling.tile_k
-    window = pl.ds(place.number * STRIP, 2 * STRIP), pl.ds(chunk * depth, depth)
-    return views[-1].at[operands.pipeline.stage(stage.step), place.slot, *window]
+def _all_strips(operands: Operands, stage: Stage, chunk: int) -> Array | Ref:
+    """A consumer's strips are neighbours in a stage, where a gate is followed by its up."""
+    [views], index = operands.pipeline.smem[1], operands.pipeline.stage(stage.step)
+    column, width = operands.places[0].number * STRIP, len(operands.places) * STRIP
+    pair = operands.row + chunk * STRIP
+    if gpu.is_simulated.value:
+        return lax.dynamic_slice(jnp.vstack(views[0][index]), (column, pair), (width, STRIP))
+    return views[1].at[index, pl.ds(column, width), pl.ds(2 * pair, 2 * STRIP)]
 
 
-def _start(product: sm90.Accumulator, left: Ref, rights: Sequence[Ref]) -> None:
-    """Starts a new accumulator on the products with the transposes of `rights`, side by side."""
-    for i, right in enumerate(rights):
-        columns = slice(i * right.shape[0], (i + 1) * right.shape[0])
-        product.mma(_as_fp8(left), _as_fp8(right).transpose((1, 0)), columns)
-        if i == 0 and not gpu.is_simulated.value:
-            compat.overwrite_accumulator()
+def _start(product: sm90.Accumulator, left: Ref, right: Array | Ref) -> None:
+    """Starts a new accumulator on the product with the transpose of `right`."""
+    product.mma(_as_fp8(left), _as_fp8(right).transpose((1, 0)))
+    if not gpu.is_simulated.value:
+        compat.overwrite_accumulator()
 
 
 def _token_scales(stage: Stage, chunk: int, tokens: slice) -> Ref:
@@ -115,7 +114,7 @@ def _of_chunk(operands: Operands, stage: Stage, chunk: int, weight_scales: Regis
     return threads.uniform(threads.shuffle(weight_scales, threads.each(lane)))
 
 
-def _as_fp8(ref: Ref) -> Array | Ref:
+def _as_fp8(ref: Array | Ref) -> Array | Ref:
     """The interpreter has no second name for shared memory, and unpacks the pairs."""
     if not gpu.is_simulated.value:
         return ref

@@ -8,7 +8,7 @@ tiles for itself, and takes every so many.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -41,15 +41,30 @@ class DenseTile:
     def first_k(self, step: Array | int) -> Array:
         return (self.split * self.steps + step) * self.config.tile_k
 
+    def part(self, consumer: Array) -> Array:
+        """Returns which of `Config.parts` a consumer works on."""
+        return lax.rem(consumer, self.config.parts)
+
+    def token_offset(self, consumer: Array) -> Array | int:
+        """Returns where a consumer's tokens begin among the tile's."""
+        config = self.config
+        if config.consumers_m == 1:
+            return 0
+        return lax.div(self.part(consumer), config.consumers_n) * config.consumer_m
+
+    def with_tokens_of(self, consumer: Array) -> Self:
+        first = self.first_token + self.token_offset(consumer)
+        return replace(self, first_token=first, tokens=min(self.tokens, self.config.consumer_m))
+
     def adding_block(self, consumer: Array) -> Array:
         """Returns the block of the cluster that adds up and stores a consumer's strips."""
-        return lax.div(lax.rem(consumer, self.config.consumers_n), self.config.adders)
+        return lax.div(self.part(consumer), self.config.adders)
 
     def rank(self, consumer: Array) -> Array:
         """Numbers the warpgroups that share a strip. The first stores it."""
         config = self.config
         block = lax.rem(self.split + config.split_k - self.adding_block(consumer), config.split_k)
-        return block * config.consumers_k + lax.div(consumer, config.consumers_n)
+        return block * config.consumers_k + lax.div(consumer, config.parts)
 
     def strips(self, consumer: Array) -> list[tuple[int, Array]]:
         """Returns the matrix and the strip of each of a consumer's accumulators."""

@@ -18,7 +18,7 @@ class Partials(NamedTuple):
     """Shared memory for the others' sums, and a barrier for each consumer that adds some up.
 
     Attributes:
-      sums: `[adders, others, accumulators, STRIP, tile_m]`. In a cluster, a matrix's elements are
+      sums: `[adders, others, accumulators, STRIP, tokens]`. In a cluster, a matrix's elements are
         in the order of `cluster.send`.
     """
 
@@ -29,9 +29,10 @@ class Partials(NamedTuple):
     def scratch(cls, config: Config) -> Self:
         adders, others, each = config.adders, config.partials - 1, config.strips * config.matrices
         is_local = config.split_k == 1
-        tiles = tma.swizzled(math.gcd(config.tile_m, 32), jnp.float32) if is_local else ()
+        tokens = config.consumer_m
+        tiles = tma.swizzled(math.gcd(tokens, 32), jnp.float32) if is_local else ()
         return cls(
-            plgpu.SMEM((adders, others, each, STRIP, config.tile_m), jnp.float32, transforms=tiles),
+            plgpu.SMEM((adders, others, each, STRIP, tokens), jnp.float32, transforms=tiles),
             plgpu.Barrier(num_arrivals=others if is_local else 1, num_barriers=adders),
         )
 

@@ -52,16 +52,22 @@ def with_tma_view(tiled: Ref, shape: tuple[int, ...] | None = None) -> Any:
     return compat.ref_union(swizzled_rows(shape or tiled.shape, tiled.dtype), tiled)
 
 
-def with_fp8_view(pairs: Ref, *, by_rows: bool = False) -> Any:
+def with_fp8_view(
+    pairs: Ref, *, by_rows: bool = False, shapes: Sequence[tuple[int, ...]] = ()
+) -> Any:
     """The tiled 16-bit scratch type `pairs`, and last the same bytes as FP8.
 
-    With `by_rows`, the first name is that of `with_tma_view`.
+    With `by_rows`, the first name is that of `with_tma_view`. Between them come names in FP8 for
+    other `shapes` of the pairs, since a tiled ref cannot be reshaped.
     """
     if gpu.is_simulated.value:
         return [pairs]
-    shape, fp8 = (*pairs.shape[:-1], 2 * pairs.shape[-1]), jnp.float8_e4m3fn
-    codes = plgpu.SMEM(shape, fp8, transforms=swizzled(2 * ATOM, fp8))
-    return compat.ref_union(swizzled_rows(pairs.shape, pairs.dtype) if by_rows else pairs, codes)
+    fp8 = jnp.float8_e4m3fn
+    codes = (
+        plgpu.SMEM((*rows, 2 * width), fp8, transforms=swizzled(2 * ATOM, fp8))
+        for *rows, width in (*shapes, pairs.shape)
+    )
+    return compat.ref_union(swizzled_rows(pairs.shape, pairs.dtype) if by_rows else pairs, *codes)
 
 
 def with_raw_view(shape: tuple[int, ...]) -> Any:

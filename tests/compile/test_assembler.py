@@ -13,6 +13,7 @@ from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.gemm.cases import fp8, linear_product, marlin_matmul, marlin_product, mxfp4
 from pallas_ops.moe.cases import routed
 from tests.compile.sass import Kernel
+from tests.kernels.w8a8_tiles import TILES, leave_only, product
 
 pytestmark = pytest.mark.compile
 
@@ -71,6 +72,14 @@ def test_unpacking_spares_a_running_product(shape, assembled):
 def test_other_formats_spare_it_too(stored, tokens, assembled):
     arguments = linear_product(tokens, 2048, 4096, weight=stored(4096, 2048))
     assert not assembled(po.linear, arguments)("matmul").races()
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_every_w8a8_tile_keeps_its_sums_in_registers(tile, assembled, monkeypatch):
+    leave_only(tile, monkeypatch)
+    ending = "gated" if TILES[tile].tile_n == 128 else "residual"
+    lines = assembled(po.linear, product(ending, 3072, 4096, 8192))("matmul").lines
+    assert sum(bool(re.search(r"\bSTL\b", line)) for line in lines) < 16
 
 
 @pytest.mark.parametrize("tokens", [16, 200])

@@ -10,7 +10,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, E5M2, F16
-from pallas_ops.gemm import config, grouped_config, slabs
+from pallas_ops.gemm import config, dense_config, grouped_config, slabs
 from pallas_ops.gemm.formats.fp8 import FP8
 from pallas_ops.mosaic import registers
 from pallas_ops.quant.api.weight import checked_weight
@@ -78,8 +78,8 @@ def test_every_mxfp4_code_and_scale_is_exact(kernel):
 @pytest.mark.parametrize("tokens", [1, 4, 13])
 @pytest.mark.parametrize(("strips_per_sm", "split"), [(1, 2), (0.55, 4), (0.25, 6)])
 def test_fp8_in_slices_with_a_norm_and_a_residual(strips_per_sm, split, tokens, monkeypatch):
-    chosen, choose = [], config.choose
-    monkeypatch.setattr(config, "choose", lambda x: chosen.append(choose(x)) or chosen[-1])
+    chosen, choose = [], dense_config.choose
+    monkeypatch.setattr(dense_config, "choose", lambda x: chosen.append(choose(x)) or chosen[-1])
     k, n = 2688, 64 * int(strips_per_sm * gpu.sm_count()) + 144
     x, norm, residual = (random(*s, dtype=BF16) for s in [(tokens, k), [k], (tokens, n)])
     weight = po.FP8Weight.quantize(uneven(n, k))

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16
-from pallas_ops.gemm import config, grouped_config
+from pallas_ops.gemm import config, dense_config, grouped_config
 from pallas_ops.gemm.formats.half import TiledHalf
 from pallas_ops.gemm.rows import MOST_UNSORTED
 from pallas_ops.gemm.scheduler import DenseTile
@@ -35,7 +35,7 @@ def test_a_pipeline_of_two_stages_always_fits(name, matrices):
     storage = jax.eval_shape(stored, jax.ShapeDtypeStruct((256, 256), BF16)).storage
     for m, k, n in itertools.product((1, 9, 32, 33, 128, 129, 700), (128, 7168), (64, 2880, 18432)):
         problem = config.Problem(m, k, n, *storage, matrices)
-        chosen = config.choose(problem)
+        chosen = dense_config.choose(problem)
         assert chosen.stages >= min(2, chosen.steps(problem))
         experts = grouped_config.GroupedProblem(8 * m, 8, k, n, matrices, storage)
         assert grouped_config.choose_sm90(experts).stages >= 2
@@ -48,9 +48,9 @@ def test_a_pipeline_of_two_stages_always_fits(name, matrices):
 
 @pytest.mark.parametrize(("is_h200", "consumers"), [(False, 1), (True, 4)])
 def test_one_token_of_int4_is_narrow_only_on_slower_memory(is_h200, consumers, monkeypatch):
-    monkeypatch.setattr(config.gpu, "is_h200", lambda: is_h200)
+    monkeypatch.setattr(gpu, "is_h200", lambda: is_h200)
     problem = config.Problem(1, 4096, 14336, bits=4.125, matrices=2)
-    assert config.choose(problem).consumers == consumers
+    assert dense_config.choose(problem).consumers == consumers
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_one_token_of_int4_is_narrow_only_on_slower_memory(is_h200, consumers, m
     ],
 )
 def test_fp8_is_cut_in_slices_where_its_last_wave_would_leave_many_sms_idle(n, slices):
-    chosen = config.choose(config.Problem(9, 7168, n, bits=8, least_k=128))
+    chosen = dense_config.choose(config.Problem(9, 7168, n, bits=8, least_k=128))
     assert (chosen.split_k if chosen.consumers == 1 else None) == slices
 
 
@@ -76,7 +76,7 @@ def test_fp8_is_cut_in_slices_where_its_last_wave_would_leave_many_sms_idle(n, s
     ("n", "stages", "depth"), [(2880, 4, 256), (6144, 3, 256), (28672, 3, 256), (128256, 2, 512)]
 )
 def test_the_stages_of_a_lone_token_in_bf16(n, stages, depth):
-    chosen = config.choose(config.Problem(1, 4096, n, bits=16))
+    chosen = dense_config.choose(config.Problem(1, 4096, n, bits=16))
     assert (chosen.stages, chosen.tile_k) == (stages, depth)
 
 

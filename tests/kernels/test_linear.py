@@ -9,7 +9,7 @@ import pytest
 
 import pallas_ops as po
 from pallas_ops.check.case import BF16, F16, Case, normal
-from pallas_ops.gemm import config
+from pallas_ops.gemm import config, dense_config
 from pallas_ops.gemm.cases import linear_product
 from pallas_ops.runtime import gpu
 from tests.support import assert_same_bits, random
@@ -43,7 +43,7 @@ def test_a_norm_a_gate_and_a_residual(tokens, implementation):
 
 def test_a_gate_in_wide_blocks_of_which_the_last_overhangs(kernel, monkeypatch):
     monkeypatch.setattr(gpu, "sm_count", lambda: 3)
-    assert config.choose(config.Problem(3, 320, 264, bits=16, matrices=2)).strips == 2
+    assert dense_config.choose(config.Problem(3, 320, 264, bits=16, matrices=2)).strips == 2
     arrays = Case(po.linear, "", partial(linear_product, k=320, n=528, has_norm=True)).draw(3)
     arrays |= {"residual": random(3, 264, dtype=BF16), "gated": True}
     assert_close(po.linear(**arrays, implementation=kernel), exactly(**arrays))

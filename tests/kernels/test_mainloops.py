@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from pallas_ops.check.case import BF16, E4M3, F16, Case, Random, normal
 from pallas_ops.check.cases import FIRST_CASES
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import cases as gemm
-from pallas_ops.gemm import config, promoting
+from pallas_ops.gemm import config, dense_config
 from pallas_ops.linear_attention.cases import recurring
 from pallas_ops.moe.cases import routed
 from pallas_ops.mosaic.pipeline import Pipeline
@@ -27,6 +26,7 @@ from pallas_ops.runtime import gpu
 from pallas_ops.ternary import cases as ternary
 from pallas_ops.ternary import split_kv
 from tests.kernels.backward_cases import BACKWARD_CASES
+from tests.kernels.w8a8_tiles import TILES, leave_only, product
 from tests.support import is_on_tensor_cores, ops, shared
 
 
@@ -222,33 +222,14 @@ LONG = [
         x=gemm.exact_in_fp8(5, 4608),  # A warp holds the scales of 4,096 columns.
     ),
     *(
-        long(
-            po.linear,
-            "sm90",
-            1,
-            f"W8A8 by token, {height} of them{', gated' * gated}{', residual' * adds}",
-            gemm.linear_product(250, 896, 256, weight=gemm.fp8(256, 896, block=(64, 128))),
-            x=gemm.exact_in_fp8(250, 896),
-            residual=normal(250, 256 // (1 + gated), std=0.1) if adds else None,
-            gated=gated,
-            quantize_input=True,
-        )
-        for height, gated, adds in [
-            (128, False, False),
-            (128, False, True),
-            (128, True, True),
-            (64, False, True),
+        long(po.linear, "sm90", 1, f"W8A8 by token, {tile}, {ending}", product(ending, *shape))
+        for tile, ending, *shape in [
+            ("128x256x128", "plain", 250, 1152, 256),
+            ("128x256x128", "residual", 250, 896, 256),
+            ("192x128x128", "gated", 250, 896, 128),
+            ("128x192x128", "channels", 250, 896, 200),
+            ("64x64x512", "residual", 70, 6656, 64),
         ]
-    ),
-    long(
-        po.linear,
-        "sm90",
-        1,
-        "W8A8 by token, with channel scales and a bias",
-        gemm.linear_product(250, 896, 200, weight=gemm.fp8(200, 896, block=None)),
-        x=Random((250, 896), BF16, lambda rng, size: rng.choice([-2, -1, 0, 0.5, 1, 2], size)),
-        bias=normal(200),
-        quantize_input=True,
     ),
     long(
         gemm.marlin_matmul,
@@ -286,18 +267,12 @@ def _no_splits(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _tall_tiles(request, monkeypatch):
     """These cases are too small to be given the tiles that they are for."""
-
-    def choose(problem):
-        height = 64 if "64 of them" in request.node.name else 128
-        tiles = config.Config(height, 2 // problem.matrices, 2, 1, 64, 3, 1, problem.matrices)
-        return replace(tiles, shares_buffer=not problem.adds_residual)
-
-    if "by token" in request.node.name:
-        monkeypatch.setattr(config, "choose", choose)
-        monkeypatch.setattr(promoting, "by_column", None)
+    for tile in TILES:
+        if f"by token, {tile}" in request.node.name:
+            leave_only(tile, monkeypatch)
     if "running on" in request.node.name:
         tiles = config.Config(40, 2, 2, 1, 128, 4, runs_on=True)
-        monkeypatch.setattr(config, "choose", lambda problem: tiles)
+        monkeypatch.setattr(dense_config, "choose", lambda problem: tiles)
 
 
 @pytest.fixture

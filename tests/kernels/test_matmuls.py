@@ -11,7 +11,7 @@ import pytest
 import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
-from pallas_ops.gemm import cases, config
+from pallas_ops.gemm import cases, config, dense_config
 from pallas_ops.gemm.config import Config
 from pallas_ops.runtime import gpu
 from tests.checkpoints import gptq_tensors, random_layer
@@ -104,13 +104,13 @@ def product(op, k, n, **options):
 )
 @pytest.mark.slow
 def test_what_only_large_shapes_choose(op, tokens, forced, kernel, monkeypatch):
-    monkeypatch.setattr(config, "choose", lambda problem: forced)
+    monkeypatch.setattr(dense_config, "choose", lambda problem: forced)
     k, n = (640, 320) if tokens == 13 else (128, 72)
     assert kernel_error(product(op, k, n), kernel, tokens) <= 1
 
 
 def test_a_tile_twice_as_wide_as_the_result(kernel, monkeypatch):
-    monkeypatch.setattr(config, "choose", lambda problem: Config(8, 1, 2, 1, 128, 1))
+    monkeypatch.setattr(dense_config, "choose", lambda problem: Config(8, 1, 2, 1, 128, 1))
     assert kernel_error(product("marlin_matmul", 128, 64), kernel, 3) <= 1
 
 
@@ -160,7 +160,7 @@ def test_real_shapes(op, tokens, k, n):
     ],
 )
 def test_every_block_of_a_cluster_adds_up_its_own_strips(tokens, forced, monkeypatch):
-    monkeypatch.setattr(config, "choose", lambda problem: forced)
+    monkeypatch.setattr(dense_config, "choose", lambda problem: forced)
     x, weight = random(tokens, 1536, dtype=BF16), po.MarlinWeight.quantize(random(1536, 640) / 40)
     residual = random(tokens, 640 // forced.matrices, dtype=BF16, seed=1)
     run = partial(po.marlin_matmul, x, weight, gated=forced.matrices == 2, residual=residual)
@@ -174,7 +174,7 @@ def test_every_size_on_any_number_of_sms_leaves_no_block_idle(bits, least_rows, 
     for sms, (tokens, rows, columns) in enumerate(sizes, 1):
         monkeypatch.setattr(gpu, "sm_count", lambda sms=sms: sms)
         problem = config.Problem(int(tokens), int(rows), int(columns), bits, least_rows)
-        chosen = config.choose(problem)
+        chosen = dense_config.choose(problem)
         assert (chosen.split_k - 1) * chosen.steps(problem) * chosen.tile_k < rows
 
 
@@ -213,4 +213,4 @@ class TestBoth:
 @pytest.mark.parametrize("sms", [1, 3, 11, 12, 13])
 def test_split_k_is_weighed_on_a_slice_of_a_gpu(sms, monkeypatch):
     monkeypatch.setattr(gpu, "sm_count", lambda: sms)
-    assert config.choose(config.Problem(1, 8192, 64, bits=4.125)).split_k == min(sms, 4)
+    assert dense_config.choose(config.Problem(1, 8192, 64, bits=4.125)).split_k == min(sms, 4)

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import pallas_ops as po
-from pallas_ops.check.case import BF16, E4M3, F16
-from pallas_ops.gemm import config
+from pallas_ops.check.case import BF16, E4M3, F16, Case
+from pallas_ops.check.command import kernel_error
+from pallas_ops.gemm import config, dense_config
+from tests.kernels.w8a8_tiles import each_tile_and_ending, leave_only, product
 from tests.support import random, relative_error
 
 IS_SLOW_TO_INTERPRET = True
@@ -53,11 +55,21 @@ def test_a_whole_epilogue(is_pair, kernel):
 
 @pytest.mark.parametrize("by_token", [False, True])
 def test_a_result_in_f32(by_token, kernel, monkeypatch):
-    tiles = config.Config(64, 1 + by_token, 2, 1, 64, 2)
-    assert tiles.can_go_by_token == by_token
-    monkeypatch.setattr(config, "choose", lambda problem: tiles)
+    tiles = config.Config(64, 1 + by_token, 2, 1, 64, 2, by_token=by_token)
+    monkeypatch.setattr(dense_config, "choose", lambda problem: tiles)
     x, weight = uneven(70, 256, dtype=BF16), KINDS["blocks"](uneven(136, 256, seed=1))
     assert_follows_the_formula(po.linear, kernel, x, weight, out_dtype=np.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(33, 128, 64), (200, 1152, 520), (1530, 4224, 8200)], ids=["one", "uneven", "waves"]
+)
+@each_tile_and_ending
+def test_every_tile_by_token(tile, ending, shape, monkeypatch):
+    leave_only(tile, monkeypatch)
+    case = Case(po.linear, "", lambda _: product(ending, *shape), rounds_weights=True)
+    assert kernel_error(case, "pallas", 1) <= 1
 
 
 def test_a_norm_quantises_its_own_result(kernel):

@@ -85,7 +85,10 @@ class W8A8(TiledHalf):
         return Storage(bits=16, most_k=256, promotes=True)
 
     def smem(self, index: int, shape: tuple[int, ...], dtype: Any) -> Any:
-        return tma.with_fp8_view(tma.swizzled_smem(shape, dtype))
+        """In the second name, a stage's slots are one matrix."""
+        stages, slots, columns, depth = shape
+        joined = stages, slots * columns, depth
+        return tma.with_fp8_view(tma.swizzled_smem(shape, dtype), shapes=[joined])
 
     def look_up(self, tiling: Tiling, strip: Strip) -> Register:
         """Lane `i` gets the weight's scale for the `i`th chunk from the strip's first on."""

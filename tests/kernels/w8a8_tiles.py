@@ -1,0 +1,45 @@
+"""W8A8's tiles by token, with each kind of epilogue, for tests that pick the tile themselves."""
+
+import itertools
+
+import pytest
+
+from pallas_ops.check.case import BF16, F32, Random, normal
+from pallas_ops.gemm import cases, dense_config
+
+TILES = {f"{x.tile_m}x{x.tile_n}x{2 * x.tile_k}": x for x in dense_config.BY_TOKEN}
+"""A name has the tokens, the columns and the rows of a stage."""
+
+
+def product(ending, tokens, k, n):
+    """The arguments of `linear`. No token is rounded, and no two strips share a scale."""
+    columns = n * (1 + (ending == "gated"))
+    weight = cases.fp8(columns, k, block=None if ending == "channels" else (64, 128))
+    exact = Random((tokens, k), BF16, lambda rng, size: rng.choice([-2, -1, 0, 0.5, 1, 2], size))
+    more = {
+        "plain": {},
+        "residual": {"residual": normal(tokens, n, std=0.1)},
+        "gated": {"residual": normal(tokens, n, std=0.1), "gated": True},
+        "channels": {"x": exact, "bias": normal(n)},
+        "f32": {"out_dtype": F32},
+    }[ending]
+    x = cases.exact_in_fp8(tokens, k)
+    return {"x": x, "weight": weight, "quantize_input": True} | more
+
+
+each_tile_and_ending = pytest.mark.parametrize(
+    ("tile", "ending"),
+    [
+        (name, ending)
+        for (name, tile), ending in itertools.product(
+            TILES.items(), ["plain", "residual", "gated", "channels", "f32"]
+        )
+        if ending != "gated" or tile.tile_n == 128
+    ],
+)
+
+
+def leave_only(tile, monkeypatch):
+    """The rules still pick the stages and the cluster."""
+    monkeypatch.setattr(dense_config, "_by_column", lambda problem: ())
+    monkeypatch.setattr(dense_config, "BY_TOKEN", {TILES[tile]: 1000})

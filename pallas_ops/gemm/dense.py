@@ -210,7 +210,8 @@ class _Block:
         """Acquires the step's stage, and returns it with its barrier."""
         config, pipeline = self.config, self.shared.pipeline
         stage, full = pipeline.producer_acquire(tile.first_step + step)
-        is_read_once = self.problem.m <= min(config.tile_m, FEW_TOKENS)
+        is_memory_bound = config.by_token or self.problem.m <= FEW_TOKENS
+        is_read_once = is_memory_bound and self.problem.m <= config.tile_m
         is_long = tile.steps > _FEW_STEPS
         sharers = "cluster" if config.multicast > 1 else None
         for matrix in range(config.matrices):

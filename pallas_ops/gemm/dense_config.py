@@ -36,7 +36,7 @@ def choose(problem: Problem) -> Config:
         return config
     if config := _in_slices(problem):
         return config
-    config = min([*_by_column(problem), *_by_tokens(problem)], key=partial(_cycles, problem))
+    config = min([*_by_tokens(problem), *_by_column(problem)], key=partial(_cycles, problem))
     if problem.is_int4 and problem.m > FEW_TOKENS:
         return _running_on(problem, config)
     return _for_long_runs(problem, config) if config.by_token else config
@@ -71,12 +71,15 @@ def _running_on(problem: Problem, config: Config) -> Config:
 
 
 def _for_long_runs(problem: Problem, config: Config) -> Config:
-    """Finds room for a fourth stage in W8A8's widest tile, and multicasts over several waves."""
+    """Finds room for a fourth stage in W8A8's widest tile, and multicasts over several waves.
+
+    The tallest tile reads the weight so seldom that it gains nothing by multicast.
+    """
     is_tight = config.stages == 3 < config.steps(problem) and config.partials == 1
     if is_tight and not problem.adds_residual:
         config = replace(config, stages=4, shares_buffer=True)
     paired = replace(config, multicast=2)
-    is_long = config.steps(problem) >= 16 and not gpu.is_simulated.value
+    is_long = config.steps(problem) >= 16 and config.tile_m <= 128 and not gpu.is_simulated.value
     waves = [pl.cdiv(_blocks(problem, x), gpu.sm_count()) for x in (config, paired)]
     return paired if is_long and 3 <= waves[0] == waves[1] else config
 

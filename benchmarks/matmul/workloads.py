@@ -86,8 +86,9 @@ def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
 def _drawn() -> Iterator[OpWorkload]:
     """Shapes that the rules for tiles were not tuned on. They may be a tenth short of a target."""
     rng = np.random.default_rng(5)
-    kinds = list(itertools.product((16, 128, 1024, 4096), ("int4", "W8A8")))
-    for most, kind in kinds + 3 * [(16, "FP8 blocks")]:
+    kinds = list(zip((16, 16, 128, 128, 1024, 2048, 4096, 4096), itertools.cycle(("int4", "W8A8"))))
+    kinds += 3 * [(16, "FP8 blocks")] + [(2**i, "W8A8") for i in range(7, 13)]
+    for most, kind in kinds:
         tokens, (k, n) = int(rng.integers(most // 4, most)), (256 * rng.integers(8, 48, 2)).tolist()
         shape = tokens, k, n
         row = _with_last_wave(*shape) if kind == "int4" else _fp8(*shape, kind == "W8A8")
@@ -120,6 +121,7 @@ WORKLOADS = (
     _fp8(8, 7168, 2112, False),
     _linear("FP8 blocks", cases.fp8, 4096, 7168, 4096),
     *(_fp8(tokens, *shape, True) for shape in [(7168, 4096), _LARGE] for tokens in (16, 128, 4096)),
+    *(_fp8(tokens, 7168, 2112, True) for tokens in (512, 1024, 4096)),
     *(_linear("MXFP4", cases.mxfp4, tokens, *_LARGE) for tokens in (1, 16)),
     *_drawn(),
     *(on_sm80(_marlin(tokens, _LARGE, "", {}), {BF16: 2.5}) for tokens in (1, 16)),

@@ -80,6 +80,22 @@ def test_the_stages_of_a_lone_token_in_bf16(n, stages, depth):
     assert (chosen.stages, chosen.tile_k) == (stages, depth)
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n", "tile"),
+    [
+        (128, 7168, 4096, (64, 64)),
+        (256, 4096, 4096, (64, 128)),
+        (1024, 4096, 6144, (128, 192)),
+        (4096, 7168, 2112, (192, 128)),
+        (4096, 7168, 4096, (128, 256)),
+    ],
+)
+def test_w8a8_takes_the_tile_that_fills_its_last_wave(m, k, n, tile):
+    chosen = dense_config.choose(config.Problem(m, k // 2, n, 16, most_k=256, promotes=True))
+    assert chosen.by_token
+    assert (chosen.tile_m, chosen.tile_n) == tile
+
+
 def test_a_tile_of_experts_is_no_taller_than_the_tokens():
     problem = grouped_config.GroupedProblem(96, 16, 3840, 1408, 2, config.Storage(4.125), tokens=16)
     assert grouped_config.choose_sm90(problem).tile_m == 16

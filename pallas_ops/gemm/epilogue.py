@@ -235,7 +235,7 @@ class Epilogue(NamedTuple):
                 else:
                     registers.store_transposed(self.y[0].at[buffer], y, weight.column_of, adds)
                 plgpu.commit_smem()
-                self._store(tile, buffer, strip, y_ref)
+                self._store(tile, consumer, buffer, strip, y_ref)
 
         def store_unrounded() -> None:
             tokens = y_ref.shape[0] - tile.first_token
@@ -266,14 +266,16 @@ class Epilogue(NamedTuple):
             y += plgpu.load(tiles, layout=sm90.MATRIX).astype(jnp.float32)
         tiles[...] = y.astype(tiles.dtype)
 
-    def _store(self, tile: DenseTile, buffer: Array, strip: Array, y_ref: Ref) -> None:
+    def _store(
+        self, tile: DenseTile, consumer: Array, buffer: Array, strip: Array, y_ref: Ref
+    ) -> None:
         """A copy as wide as its target is not cut at the last column, but runs on to later rows."""
         column = (tile.first_strip + strip) * STRIP
 
         @pl.when(column < y_ref.shape[1])
         def _() -> None:
-            if gpu.is_simulated.value:
-                require_inside(y_ref, [0, column])
+            if gpu.is_simulated.value:  # A later consumer's tokens may all lie past the last row.
+                require_inside(y_ref, [tile.first_token - tile.token_offset(consumer), column])
             plgpu.copy_smem_to_gmem(
                 self.y[0].at[buffer, : tile.tokens], _window(tile, y_ref, strip)
             )

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from pallas_ops.check.case import BF16, F32, Random, normal
-from pallas_ops.gemm import cases, dense_config
+from pallas_ops.gemm import cases, dense_config, promoting
 
 TILES = {f"{x.tile_m}x{x.tile_n}x{2 * x.tile_k}": x for x in dense_config.BY_TOKEN}
 """A name has the tokens, the columns and the rows of a stage."""
@@ -43,3 +43,4 @@ def leave_only(tile, monkeypatch):
     """The rules still pick the stages and the cluster."""
     monkeypatch.setattr(dense_config, "_by_column", lambda problem: ())
     monkeypatch.setattr(dense_config, "BY_TOKEN", {TILES[tile]: 1000})
+    monkeypatch.setattr(promoting, "by_column", None)

@@ -25,7 +25,7 @@ from pallas_ops.gemm.raw_tokens import RawTokens, Squares, TokenLoader
 from pallas_ops.gemm.rows import LoneRows
 from pallas_ops.gemm.scheduler import DenseScheduler, DenseTile
 from pallas_ops.gemm.weights import Weights
-from pallas_ops.mosaic.launch import launch, share_registers, warpgroup_index
+from pallas_ops.mosaic.launch import MOST_REGISTERS, launch, share_registers, warpgroup_index
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Barrier, Ref
 from pallas_ops.mosaic.sm90 import operand_scratch
@@ -136,8 +136,7 @@ class _Block:
 
     def share_registers(self, *, is_consumer: bool) -> None:
         if self.config.tile_m > 64:
-            counts = (232, 40) if self.config.consumers <= 2 else (160, 32)
-            share_registers(*counts, is_consumer=is_consumer)
+            share_registers(*MOST_REGISTERS[self.config.consumers], is_consumer=is_consumer)
 
     def produce(self, tile: DenseTile) -> None:
         """TMA fills what lies outside an array with zeros, which is all the padding there is.
@@ -210,8 +209,8 @@ class _Block:
         """Acquires the step's stage, and returns it with its barrier."""
         config, pipeline = self.config, self.shared.pipeline
         stage, full = pipeline.producer_acquire(tile.first_step + step)
-        is_memory_bound = config.by_token or self.problem.m <= FEW_TOKENS
-        is_read_once = is_memory_bound and self.problem.m <= config.tile_m
+        m = self.problem.m
+        is_read_once = m <= config.tile_m and (m <= FEW_TOKENS or config.by_token)
         is_long = tile.steps > _FEW_STEPS
         sharers = "cluster" if config.multicast > 1 else None
         for matrix in range(config.matrices):

@@ -13,18 +13,16 @@ from pallas_ops.runtime import gpu
 
 _SMEM_BYTES = 224 * 1024
 
-_by_token = partial(Config, consumer_k=STRIP, stages=0, by_token=True)
+_tile = partial(Config, consumers_n=1, consumers_k=1, consumer_k=STRIP, stages=0, by_token=True)
 BY_TOKEN = {
-    _by_token(tile_m=128, strips=2, consumers_n=2, consumers_k=1): 1180,
-    _by_token(tile_m=192, strips=2, consumers_n=1, consumers_k=1, consumers_m=3): 880,
-    _by_token(tile_m=128, strips=3, consumers_n=1, consumers_k=1, consumers_m=2): 900,
-    _by_token(tile_m=128, strips=2, consumers_n=1, consumers_k=1, consumers_m=2): 660,
-    _by_token(tile_m=64, strips=2, consumers_n=2, consumers_k=1): 660,
-    _by_token(
-        tile_m=128, strips=1, consumers_n=1, consumers_k=1, consumers_m=2, consumer_k=128
-    ): 900,
-    _by_token(tile_m=64, strips=2, consumers_n=1, consumers_k=2): 720,
-    _by_token(tile_m=64, strips=1, consumers_n=1, consumers_k=2, consumer_k=128): 940,
+    _tile(tile_m=128, strips=2, consumers_n=2): 1180,
+    _tile(tile_m=192, strips=2, consumers_m=3): 880,
+    _tile(tile_m=128, strips=3, consumers_m=2): 900,
+    _tile(tile_m=128, strips=2, consumers_m=2): 660,
+    _tile(tile_m=64, strips=2, consumers_n=2): 660,
+    _tile(tile_m=128, strips=1, consumers_m=2, consumer_k=128): 900,
+    _tile(tile_m=64, strips=2, consumers_k=2): 720,
+    _tile(tile_m=64, strips=1, consumers_k=2, consumer_k=128): 940,
 }
 """W8A8's tiles, and the cycles of a step in each. With so many sizes, one fills the last wave."""
 
@@ -36,7 +34,7 @@ def choose(problem: Problem) -> Config:
         return config
     if config := _in_slices(problem):
         return config
-    config = min([*_by_tokens(problem), *_by_column(problem)], key=partial(_cycles, problem))
+    config = min([*_by_token(problem), *_by_column(problem)], key=partial(_cycles, problem))
     if problem.is_int4 and problem.m > FEW_TOKENS:
         return _running_on(problem, config)
     return _for_long_runs(problem, config) if config.by_token else config
@@ -151,7 +149,7 @@ def _by_column(problem: Problem) -> Iterator[Config]:
                     yield replace(config, stages=stages, multicast=2)
 
 
-def _by_tokens(problem: Problem) -> Iterator[Config]:
+def _by_token(problem: Problem) -> Iterator[Config]:
     """A gate and its up make one operand if they are the tile's only two strips."""
     for config in BY_TOKEN if problem.promotes and problem.m > FEW_TOKENS else ():
         if problem.matrices == 2:

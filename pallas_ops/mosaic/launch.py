@@ -104,6 +104,10 @@ def warpgroup_index() -> Array:
     return lax.axis_index("warpgroup")
 
 
+MOST_REGISTERS = {2: (232, 40), 3: (160, 32)}
+"""The counts for `share_registers` that give 2 or 3 consumers all that a producer can spare."""
+
+
 def share_registers(consumer: int, producer: int, *, is_consumer: bool) -> None:
     """Moves registers from a block's producer to its consumers. The counts are for one thread."""
     plgpu.set_max_registers(

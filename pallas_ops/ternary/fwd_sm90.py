@@ -26,7 +26,13 @@ from pallas_ops.attention.kv.ternary import (
 from pallas_ops.attention.mainloop import Step, mainloop
 from pallas_ops.attention.variant import IN_BASE_2, Variant
 from pallas_ops.mosaic import indexed, sm90, threads, tma
-from pallas_ops.mosaic.launch import launch, share_registers, split_index, warpgroup_index
+from pallas_ops.mosaic.launch import (
+    MOST_REGISTERS,
+    launch,
+    share_registers,
+    split_index,
+    warpgroup_index,
+)
 from pallas_ops.mosaic.pipeline import Pipeline
 from pallas_ops.mosaic.refs import Ref
 from pallas_ops.mosaic.sm90 import MMA_M, Accumulator
@@ -66,7 +72,7 @@ class Config(NamedTuple):
         return cls(1, min(consumers, 3), k_stages=3, v_stages=4)
 
     def share_registers(self, *, is_consumer: bool) -> None:
-        counts = {(1, 2): (232, 40), (1, 3): (160, 32), (2, 1): (192, 64)}.get(self[:2])
+        counts = MOST_REGISTERS.get(self.consumers) if self.teams == 1 else (192, 64)
         if counts:
             share_registers(*counts, is_consumer=is_consumer)
 

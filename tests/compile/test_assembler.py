@@ -77,8 +77,8 @@ def test_other_formats_spare_it_too(stored, tokens, assembled):
 @pytest.mark.parametrize("tile", TILES)
 def test_every_w8a8_tile_keeps_its_sums_in_registers(tile, assembled, monkeypatch):
     leave_only(tile, monkeypatch)
-    ending = "gated" if TILES[tile].tile_n == 128 else "residual"
-    lines = assembled(po.linear, product(ending, 3072, 4096, 8192))("matmul").lines
+    epilogue = "gated" if TILES[tile].tile_n == 128 else "residual"
+    lines = assembled(po.linear, product(epilogue, 3072, 4096, 8192))("matmul").lines
     assert sum(bool(re.search(r"\bSTL\b", line)) for line in lines) < 16
 
 

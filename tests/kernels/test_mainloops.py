@@ -222,8 +222,8 @@ LONG = [
         x=gemm.exact_in_fp8(5, 4608),  # A warp holds the scales of 4,096 columns.
     ),
     *(
-        long(po.linear, "sm90", 1, f"W8A8 by token, {tile}, {ending}", product(ending, *shape))
-        for tile, ending, *shape in [
+        long(po.linear, "sm90", 1, f"W8A8 by token, {tile}, {epilogue}", product(epilogue, *shape))
+        for tile, epilogue, *shape in [
             ("128x256x128", "plain", 250, 1152, 256),
             ("128x256x128", "residual", 250, 896, 256),
             ("64x256x128", "residual", 250, 1152, 256),

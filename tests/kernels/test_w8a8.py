@@ -11,7 +11,7 @@ import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import config, dense_config
-from tests.kernels.w8a8_tiles import each_tile_and_ending, leave_only, product
+from tests.kernels.w8a8_tiles import each_tile_and_epilogue, leave_only, product
 from tests.support import random, relative_error
 
 IS_SLOW_TO_INTERPRET = True
@@ -65,10 +65,10 @@ def test_a_result_in_f32(by_token, kernel, monkeypatch):
 @pytest.mark.parametrize(
     "shape", [(33, 128, 64), (200, 1152, 520), (1530, 4224, 8200)], ids=["one", "uneven", "waves"]
 )
-@each_tile_and_ending
-def test_every_tile_by_token(tile, ending, shape, monkeypatch):
+@each_tile_and_epilogue
+def test_every_tile_by_token(tile, epilogue, shape, monkeypatch):
     leave_only(tile, monkeypatch)
-    case = Case(po.linear, "", lambda _: product(ending, *shape), rounds_weights=True)
+    case = Case(po.linear, "", lambda _: product(epilogue, *shape), rounds_weights=True)
     assert kernel_error(case, "pallas", 1) <= 1
 
 

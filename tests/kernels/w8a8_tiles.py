@@ -11,10 +11,10 @@ TILES = {f"{x.tile_m}x{x.tile_n}x{2 * x.tile_k}": x for x in dense_config.BY_TOK
 """A name has the tokens, the columns and the rows of a stage."""
 
 
-def product(ending, tokens, k, n):
+def product(epilogue, tokens, k, n):
     """The arguments of `linear`. No token is rounded, and no two strips share a scale."""
-    columns = n * (1 + (ending == "gated"))
-    weight = cases.fp8(columns, k, block=None if ending == "channels" else (64, 128))
+    columns = n * (1 + (epilogue == "gated"))
+    weight = cases.fp8(columns, k, block=None if epilogue == "channels" else (64, 128))
     exact = Random((tokens, k), BF16, lambda rng, size: rng.choice([-2, -1, 0, 0.5, 1, 2], size))
     more = {
         "plain": {},
@@ -22,19 +22,19 @@ def product(ending, tokens, k, n):
         "gated": {"residual": normal(tokens, n, std=0.1), "gated": True},
         "channels": {"x": exact, "bias": normal(n)},
         "f32": {"out_dtype": F32},
-    }[ending]
+    }[epilogue]
     x = cases.exact_in_fp8(tokens, k)
     return {"x": x, "weight": weight, "quantize_input": True} | more
 
 
-each_tile_and_ending = pytest.mark.parametrize(
-    ("tile", "ending"),
+each_tile_and_epilogue = pytest.mark.parametrize(
+    ("tile", "epilogue"),
     [
-        (name, ending)
-        for (name, tile), ending in itertools.product(
+        (name, epilogue)
+        for (name, tile), epilogue in itertools.product(
             TILES.items(), ["plain", "residual", "gated", "channels", "f32"]
         )
-        if ending != "gated" or tile.tile_n == 128
+        if epilogue != "gated" or tile.tile_n == 128
     ],
 )
 

@@ -109,14 +109,15 @@ class Weights:
         """Tells Hopper's L2 about the copy that was just started, of a stage's first window.
 
         What is read once can leave first, unless the next stage needs part of it. A long stream of
-        such stages, or of ones with just 128 bytes of a row, is fetched in wider runs, which memory
-        serves faster. Other stages gain nothing by that.
+        such overlapping stages, or of any with just 128 bytes of a row, is fetched in wider runs,
+        which memory serves faster. Other stages gain nothing by that.
         """
         if gpu.is_simulated.value:
             return
-        if is_read_once and not self.format.windows_overlap:
+        overlap, is_narrow = self.format.windows_overlap, tiling.tile_k == STRIP
+        if is_read_once and not overlap:
             compat.evict_last_copy_first()
-        elif is_long and (is_read_once or (self.storage.bits, tiling.tile_k) == (16, STRIP)):
+        if is_long and ((is_read_once and overlap) or (is_narrow and self.storage.bits == 16)):
             compat.set_l2_promotion()
 
     def look_up(self, tiling: Tiling, matrix: int, strip: Strip) -> Any:

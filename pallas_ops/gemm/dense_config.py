@@ -15,14 +15,15 @@ _SMEM_BYTES = 224 * 1024
 
 _tile = partial(Config, consumers_n=1, consumers_k=1, consumer_k=STRIP, stages=0, by_token=True)
 BY_TOKEN = {
-    _tile(tile_m=128, strips=2, consumers_n=2): 1180,
-    _tile(tile_m=192, strips=2, consumers_m=3): 880,
-    _tile(tile_m=128, strips=3, consumers_m=2): 900,
-    _tile(tile_m=128, strips=2, consumers_m=2): 660,
-    _tile(tile_m=64, strips=2, consumers_n=2): 660,
-    _tile(tile_m=128, strips=1, consumers_m=2, consumer_k=128): 900,
-    _tile(tile_m=64, strips=2, consumers_k=2): 720,
-    _tile(tile_m=64, strips=1, consumers_k=2, consumer_k=128): 940,
+    _tile(tile_m=128, strips=2, consumers_n=2): 1200,
+    _tile(tile_m=192, strips=2, consumers_m=3): 840,
+    _tile(tile_m=128, strips=3, consumers_m=2): 960,
+    _tile(tile_m=128, strips=2, consumers_m=2, consumer_k=128): 1020,
+    _tile(tile_m=128, strips=2, consumers_m=2): 700,
+    _tile(tile_m=64, strips=2, consumers_n=2): 740,
+    _tile(tile_m=128, strips=1, consumers_m=2, consumer_k=128): 640,
+    _tile(tile_m=64, strips=2, consumers_k=2): 760,
+    _tile(tile_m=64, strips=1, consumers_k=2, consumer_k=128): 820,
 }
 """W8A8's tiles, and the cycles of a step in each. With so many sizes, one fills the last wave."""
 
@@ -69,17 +70,16 @@ def _running_on(problem: Problem, config: Config) -> Config:
 
 
 def _for_long_runs(problem: Problem, config: Config) -> Config:
-    """Finds room for a fourth stage in W8A8's widest tile, and multicasts over several waves.
+    """W8A8 multicasts its weight over several waves.
 
-    The tallest tile reads the weight so seldom that it gains nothing by multicast.
+    The tallest tile reads the weight too seldom to gain by that, and the deepest have too few
+    stages to wait for another block.
     """
-    is_tight = config.stages == 3 < config.steps(problem) and config.partials == 1
-    if is_tight and not problem.adds_residual:
-        config = replace(config, stages=4, shares_buffer=True)
     paired = replace(config, multicast=2)
-    is_long = config.steps(problem) >= 16 and config.tile_m <= 128 and not gpu.is_simulated.value
+    gains = config.tile_m <= 128 and config.consumer_k == STRIP
+    is_long = config.steps(problem) >= 16 and not gpu.is_simulated.value
     waves = [pl.cdiv(_blocks(problem, x), gpu.sm_count()) for x in (config, paired)]
-    return paired if is_long and 3 <= waves[0] == waves[1] else config
+    return paired if gains and is_long and 3 <= waves[0] == waves[1] else config
 
 
 def _narrow(problem: Problem) -> Config | None:
@@ -150,14 +150,21 @@ def _by_column(problem: Problem) -> Iterator[Config]:
 
 
 def _by_token(problem: Problem) -> Iterator[Config]:
-    """A gate and its up make one operand if they are the tile's only two strips."""
+    """A gate and its up make one operand if they are the tile's only two strips.
+
+    The largest stages find room for one more if the result leaves through a single buffer.
+    """
     for config in BY_TOKEN if problem.promotes and problem.m > FEW_TOKENS else ():
         if problem.matrices == 2:
             if (config.strips, config.consumers_n) != (2, 1):
                 continue
             config = replace(config, strips=1, matrices=2)
-        stages = min(_stages_that_fit(problem, config), config.steps(problem), 6)
-        yield replace(config, stages=stages)
+        steps = config.steps(problem)
+        stages = min(_stages_that_fit(problem, config), steps, 6)
+        can_share = config.strips > 1 and config.partials == 1 and not problem.adds_residual
+        shares = can_share and stages < min(4, steps)
+        if stages + shares >= min(3, steps):
+            yield replace(config, stages=stages + shares, shares_buffer=shares)
 
 
 def _blocks(problem: Problem, config: Config) -> int:
@@ -178,6 +185,8 @@ def _stages_that_fit(problem: Problem, config: Config) -> int:
 
 def _cycles(problem: Problem, config: Config) -> float:
     """Predicts the time. The constants are fitted to timings on an H100 and an H200."""
+    if config.by_token:
+        return _cycles_by_token(problem, config)
     tiles_m, blocks, sms = config.tiles(problem)[0], _blocks(problem, config), gpu.sm_count()
     idle = sms // 11 if config.split_k > 2 else 0  # Larger clusters leave gaps.
     at_once = min(blocks, sms - idle)
@@ -186,10 +195,7 @@ def _cycles(problem: Problem, config: Config) -> float:
     memory = fragments * 128 * problem.bits * at_once / (tiles_m * config.multicast) / 2570
     first_copy = _stage_bytes(problem, config) / 28
     from_l2 = _stage_bytes(problem, config, config.multicast) / 48 + 325
-    if config.by_token:
-        plain = replace(config, strips=config.strips * config.matrices, matrices=1, stages=0)
-        arithmetic = from_l2 = BY_TOKEN[plain]
-    elif problem.promotes and problem.m <= FEW_TOKENS:
+    if problem.promotes and problem.m <= FEW_TOKENS:
         from_l2 = _stage_bytes(problem, config) / 25 + 100
     elif problem.promotes:
         from_l2 = _stage_bytes(problem, config, config.multicast) / 55 + 100
@@ -201,6 +207,25 @@ def _cycles(problem: Problem, config: Config) -> float:
     block = 2100 + first_copy + config.steps(problem) * max(arithmetic, memory, from_l2) + sending
     # Thirds were in few of the timings, so they are taken only for a clear gain.
     return pl.cdiv(blocks, at_once) * block * (1.1 if config.split_k == 3 else 1)
+
+
+def _cycles_by_token(problem: Problem, config: Config) -> float:
+    """A last wave of few blocks waits less for memory, which serves 128 bytes of a row slower.
+
+    Over several waves, blocks that read the same tiles drift apart, and L2 becomes a bound.
+    """
+    tile = replace(config, strips=config.strips * config.matrices, matrices=1)
+    arithmetic = BY_TOKEN[replace(tile, stages=0, shares_buffer=False)]
+    tiles_m, stage, sms = config.tiles(problem)[0], _stage_bytes(problem, config), gpu.sm_count()
+    weight_bytes = 2 * config.all_strips * STRIP * config.tile_k
+    memory = weight_bytes / tiles_m / (2140 if config.tile_k == STRIP else 2250)
+    full_waves, last = divmod(_blocks(problem, config) - 1, sms)
+    from_l2 = stage / 55 if full_waves and tiles_m > 1 else 0
+
+    def wave(blocks: int) -> float:
+        return 1700 + config.steps(problem) * max(arithmetic, blocks * memory, from_l2)
+
+    return stage / 28 + full_waves * wave(sms) + wave(last + 1)
 
 
 def _promoting_cycles(config: Config) -> float:

@@ -49,36 +49,52 @@ def by_token(operands: Operands) -> list[Array]:
     """
     firsts, places = range(0, operands.height, STRIP), operands.places
 
-    def add(stage: Stage, chunk: int, first: int, sums: list[Array]) -> list[Array]:
-        def multiply(product: sm90.Accumulator) -> list[Array]:
-            rows = slice(first, first + STRIP)
-            _start(product, stage.tokens[chunk].at[rows], _all_strips(operands, stage, chunk))
-            threads.keep_order(stage.step)  # The scales are worked out while it runs.
-            own = plgpu.load(
-                _token_scales(stage, chunk, rows), layout=sm90.PER_ROW, optimized=False
-            )
-            scales = [own * _of_chunk(operands, stage, chunk, x) for x in stage.looked_up]
-            threads.keep_order(stage.step)
-            whole = product.read()
-            parts = [whole[:, i * STRIP : (i + 1) * STRIP] for i in range(len(places))]
-            return [
-                total + x * sm90.spread(s, x)
-                for total, x, s in zip(sums, parts, scales, strict=True)
-            ]
-
-        if first:  # Starting before the last product is added up would spill registers.
-            threads.keep_order(stage.step)
-        return sm90.with_accumulator((STRIP, len(places) * STRIP), multiply)
-
     def multiply(stage: Stage, sums: list[list[Array]]) -> list[list[Array]]:
-        for chunk in range(len(stage.tokens)):
-            sums = [add(stage, chunk, *own) for own in zip(firsts, sums, strict=True)]
+        sums = [_add_products(operands, stage, *own) for own in zip(firsts, sums, strict=True)]
         operands.pipeline.consumer_release(stage.step)
         return sums
 
     zeros = [sm90.filled((STRIP, STRIP), 0)] * len(places)
     sums = _each_stage(operands, multiply, [zeros] * len(firsts))
     return [jnp.concatenate(parts) for parts in zip(*sums, strict=True)]
+
+
+def _add_products(operands: Operands, stage: Stage, first: int, sums: list[Array]) -> list[Array]:
+    """Adds a stage to the sums of 64 tokens. Each chunk is added while the later ones still run.
+
+    A lone product hides the work on its scales. Behind several, that would wait for them all.
+    """
+    rows, chunks = slice(first, first + STRIP), len(stage.tokens)
+
+    def scales_of(chunk: int) -> list[Array]:
+        own = plgpu.load(_token_scales(stage, chunk, rows), layout=sm90.PER_ROW, optimized=False)
+        return [own * _of_chunk(operands, stage, chunk, x) for x in stage.looked_up]
+
+    def start_next(*running: sm90.Accumulator) -> list[Array]:
+        def start(product: sm90.Accumulator) -> list[Array]:
+            _start(product, stage.tokens[chunk].at[rows], _all_strips(operands, stage, chunk))
+            return (add if chunk == chunks - 1 else start_next)(*running, product)
+
+        chunk = len(running)
+        return sm90.with_accumulator((STRIP, len(sums) * STRIP), start)
+
+    def add(*products: sm90.Accumulator) -> list[Array]:
+        if chunks == 1:
+            threads.keep_order(stage.step)
+            scales.append(scales_of(0))
+            threads.keep_order(stage.step)
+        totals = list(sums)
+        for chunk, product in enumerate(products):
+            whole = product.read(pending=chunks - 1 - chunk)
+            for i, scale in enumerate(scales[chunk]):
+                part = whole[:, i * STRIP : (i + 1) * STRIP]
+                totals[i] += part * sm90.spread(scale, part)
+        return totals
+
+    if first:  # Starting before the last product is added up would spill registers.
+        threads.keep_order(stage.step)
+    scales = [scales_of(chunk) for chunk in range(chunks) if chunks > 1]
+    return start_next()
 
 
 def _each_stage[T](operands: Operands, multiply: Callable[[Stage, T], T], start: T) -> T:

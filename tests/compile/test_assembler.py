@@ -82,6 +82,14 @@ def test_every_w8a8_tile_keeps_its_sums_in_registers(tile, assembled, monkeypatc
     assert sum(bool(re.search(r"\bSTL\b", line)) for line in lines) < 16
 
 
+@pytest.mark.parametrize("tile", [name for name, tile in TILES.items() if tile.consumer_k == 128])
+def test_w8a8_adds_one_product_while_the_next_runs(tile, assembled, monkeypatch):
+    leave_only(tile, monkeypatch)
+    lines = assembled(po.linear, product("plain", 3072, 4096, 8192))("matmul").lines
+    between = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", "\n".join(lines), re.DOTALL)
+    assert between[1].count("FFMA") >= 16 * TILES[tile].strips
+
+
 @pytest.mark.parametrize("tokens", [16, 200])
 def test_so_do_experts_with_many_consumers(tokens, assembled):
     stacks = {"gate_up": mxfp4(128, 1536, 2048), "down": mxfp4(128, 2048, 768)}

@@ -84,8 +84,9 @@ def test_the_stages_of_a_lone_token_in_bf16(n, stages, depth):
     ("m", "k", "n", "tile"),
     [
         (128, 7168, 4096, (64, 64)),
-        (256, 4096, 4096, (64, 128)),
-        (1024, 4096, 6144, (128, 192)),
+        (512, 7168, 2112, (128, 64)),
+        (402, 2432, 6272, (128, 192)),
+        (1024, 4096, 6144, (128, 128)),
         (4096, 7168, 2112, (192, 128)),
         (4096, 7168, 4096, (128, 256)),
     ],
@@ -94,6 +95,13 @@ def test_w8a8_takes_the_tile_that_fills_its_last_wave(m, k, n, tile):
     chosen = dense_config.choose(config.Problem(m, k // 2, n, 16, most_k=256, promotes=True))
     assert chosen.by_token
     assert (chosen.tile_m, chosen.tile_n) == tile
+
+
+@pytest.mark.parametrize(("adds_residual", "stages", "depth"), [(False, 3, 128), (True, 5, 64)])
+def test_a_wide_weight_in_w8a8_is_read_in_long_runs_if_they_fit(adds_residual, stages, depth):
+    storage = config.Storage(16, most_k=256, promotes=True)
+    chosen = dense_config.choose(config.Problem(128, 2048, 14336, *storage, 1, 1, adds_residual))
+    assert (chosen.tile_n, chosen.stages, chosen.tile_k) == (128, stages, depth)
 
 
 def test_a_tile_of_experts_is_no_taller_than_the_tokens():

@@ -35,6 +35,7 @@ each_tile_and_epilogue = pytest.mark.parametrize(
             TILES.items(), ["plain", "residual", "gated", "channels", "f32"]
         )
         if epilogue != "gated" or tile.tile_n == 128
+        if (name, epilogue) != ("128x128x256", "residual")  # That leaves no room for three stages.
     ],
 )
 

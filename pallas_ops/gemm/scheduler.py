@@ -112,12 +112,21 @@ class DenseScheduler:
         return DenseTile(
             config,
             config.steps(self.problem),
-            first_token=item + row * config.tile_m,
+            first_token=item + self._first_token(row),
             tokens=min(config.tile_m, self.problem.m),
             first_strip=column * config.block_strips,
             split=lax.axis_index("cluster") if config.split_k > 1 else jnp.int32(0),
             first_step=first_step,
         )
+
+    def _first_token(self, row: Array) -> Array:
+        """TMA is slow to fill rows past the end, so the last tile by token overlaps the one before.
+
+        Both then store the same bits. Tiles by column come in sizes that leave few rows to fill.
+        """
+        config, m = self.config, self.problem.m
+        first, last = row * config.tile_m, m + -m % 8 - config.tile_m
+        return jnp.minimum(first, last) if config.overlaps(self.problem) else first
 
 
 class GroupedTile(NamedTuple):

@@ -30,6 +30,7 @@ def launch(
     shared: Sequence[Any] = (),
     by_thread: bool = False,
     gives_layouts: bool = False,
+    overlaps: bool = False,
     warpgroups: int | None = None,
     cluster: int = 1,
 ) -> Any:
@@ -42,6 +43,7 @@ def launch(
       by_thread: For a body written with `threads`, which leaves no layout to infer. Interpreted,
         it scatters by rewriting a whole array, which must not be taken for a race between blocks.
       gives_layouts: For any other body that names the layout of all its values.
+      overlaps: For tiles that store the same bits in the same place, which is no race either.
       warpgroups: How many a block has, for a body that tells them apart by `warpgroup_index`.
       cluster: How many blocks run for each index, told apart by the axis "cluster".
     """
@@ -62,7 +64,7 @@ def launch(
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
-    rewrites = by_thread and gpu.is_simulated.value
+    rewrites = (by_thread or overlaps) and gpu.is_simulated.value
     with gpu.simulated(detect_races=False) if rewrites else contextlib.nullcontext():
         results = plgpu.kernel(
             kernel,

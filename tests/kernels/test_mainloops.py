@@ -223,13 +223,15 @@ LONG = [
     ),
     *(
         long(po.linear, "sm90", 1, f"W8A8 by token, {tile}, {epilogue}", product(epilogue, *shape))
-        for tile, epilogue, *shape in [
-            ("128x256x128", "plain", 250, 1152, 256),
-            ("128x256x128", "residual", 250, 896, 256),
-            ("64x256x128", "residual", 250, 1152, 256),
-            ("192x128x128", "gated", 250, 896, 128),
-            ("128x192x128", "channels", 250, 896, 200),
-            ("64x64x512", "residual", 70, 6656, 64),
+        for tile, epilogue, *shape in [  # No tiles overlap here, so races are reported.
+            ("128x256x128", "plain", 252, 1152, 256),
+            ("128x256x128", "residual", 252, 896, 256),
+            ("64x256x128", "residual", 252, 1152, 256),
+            ("192x128x128", "gated", 380, 896, 128),
+            ("128x192x128", "channels", 252, 896, 200),
+            ("128x128x256", "plain", 252, 1664, 128),
+            ("128x128x256", "gated", 252, 1664, 64),
+            ("64x64x512", "residual", 124, 6656, 64),
         ]
     ),
     long(

@@ -11,7 +11,7 @@ import pallas_ops as po
 from pallas_ops.check.case import BF16, E4M3, F16, Case
 from pallas_ops.check.command import kernel_error
 from pallas_ops.gemm import config, dense_config
-from tests.kernels.w8a8_tiles import each_tile_and_epilogue, leave_only, product
+from tests.kernels.w8a8_tiles import TILES, each_tile_and_epilogue, leave_only, product
 from tests.support import random, relative_error
 
 IS_SLOW_TO_INTERPRET = True
@@ -59,6 +59,23 @@ def test_a_result_in_f32(by_token, kernel, monkeypatch):
     monkeypatch.setattr(dense_config, "choose", lambda problem: tiles)
     x, weight = uneven(70, 256, dtype=BF16), KINDS["blocks"](uneven(136, 256, seed=1))
     assert_follows_the_formula(po.linear, kernel, x, weight, out_dtype=np.float32)
+
+
+@pytest.mark.parametrize("epilogue", ["residual", "gated", "channels", "f32"])
+def test_a_last_tile_that_begins_early(epilogue, kernel, monkeypatch):
+    leave_only("128x128x128", monkeypatch)
+    case = Case(po.linear, "", lambda _: product(epilogue, 141, 256, 128), rounds_weights=True)
+    assert kernel_error(case, kernel, 1) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", TILES)
+def test_tiles_that_overlap_agree_on_every_bit(tile, monkeypatch):
+    """A token's result does not depend on its row in a tile."""
+    leave_only(tile, monkeypatch)
+    x, weight = uneven(768, 4096, dtype=BF16), KINDS["blocks"](uneven(1024, 4096, seed=1))
+    run = partial(po.linear, weight=weight, quantize_input=True, implementation="pallas")
+    np.testing.assert_array_equal(run(x[3:408]), run(x)[3:408])
 
 
 @pytest.mark.gpu

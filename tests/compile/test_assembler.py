@@ -86,8 +86,9 @@ def test_every_w8a8_tile_keeps_its_sums_in_registers(tile, assembled, monkeypatc
 def test_w8a8_adds_one_product_while_the_next_runs(tile, assembled, monkeypatch):
     leave_only(tile, monkeypatch)
     lines = assembled(po.linear, product("plain", 3072, 4096, 8192))("matmul").lines
-    between = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", "\n".join(lines), re.DOTALL)
-    assert between[1].count("FFMA") >= 16 * TILES[tile].strips
+    after_first_wait = "\n".join(lines).split("DEPBAR.LE gsb0, ")[1]
+    assert after_first_wait.startswith("0x1")
+    assert after_first_wait.count("FFMA") >= 16 * TILES[tile].strips
 
 
 @pytest.mark.parametrize("tokens", [16, 200])

@@ -16,7 +16,7 @@ _SMEM_BYTES = 224 * 1024
 _tile = partial(Config, consumers_n=1, consumers_k=1, consumer_k=STRIP, stages=0, by_token=True)
 BY_TOKEN = {
     _tile(tile_m=128, strips=2, consumers_n=2): 1200,
-    _tile(tile_m=192, strips=2, consumers_m=3): 840,
+    _tile(tile_m=192, strips=2, consumers_m=3): 880,
     _tile(tile_m=128, strips=3, consumers_m=2): 960,
     _tile(tile_m=128, strips=2, consumers_m=2, consumer_k=128): 1020,
     _tile(tile_m=128, strips=2, consumers_m=2): 700,

@@ -85,7 +85,7 @@ def _with_last_wave(tokens: int, *shape: Any) -> OpWorkload:
 
 def _drawn() -> Iterator[OpWorkload]:
     """Shapes that the rules for tiles were not tuned on. They may be a tenth short of a target."""
-    rng = np.random.default_rng(5)
+    rng = np.random.default_rng(6)
     kinds = list(zip((16, 16, 128, 128, 1024, 2048, 4096, 4096), itertools.cycle(("int4", "W8A8"))))
     kinds += 3 * [(16, "FP8 blocks")] + [(2**i, "W8A8") for i in range(7, 13)]
     for most, kind in kinds:

@@ -156,11 +156,6 @@ class Config:
         """Whether even the last block of a cluster has some of K."""
         return (self.split_k - 1) * self.steps(problem) * self.tile_k < problem.k
 
-    def overlaps(self, problem: Problem) -> bool:
-        """Whether the last tile of tokens begins early, so that it ends where they do."""
-        spare = -problem.m % (self.tile_m * self.multicast)
-        return self.by_token and problem.m > self.tile_m and spare >= 8
-
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """Counts the clusters' tiles along M and along N."""
         return pl.cdiv(problem.m, self.tile_m * self.multicast), pl.cdiv(problem.n, self.tile_n)

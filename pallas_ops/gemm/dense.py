@@ -88,7 +88,7 @@ def gemm(
         result_types=fusion.result_type(m * items, problem.n, weights.format.dtype),
         shared=[_Shared.scratch(problem, config, x, weights)],
         gives_layouts=True,
-        overlaps=config.overlaps(problem),
+        overlaps=scheduler.overlaps,
         warpgroups=config.consumers + 1,
         cluster=config.cluster,
     )

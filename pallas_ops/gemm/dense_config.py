@@ -212,7 +212,7 @@ def _cycles(problem: Problem, config: Config) -> float:
 def _cycles_by_token(problem: Problem, config: Config) -> float:
     """A last wave of few blocks waits less for memory, which serves 128 bytes of a row slower.
 
-    Over several waves, blocks that read the same tiles drift apart, and L2 becomes a bound.
+    L2 is a further bound over several waves. These constants are fitted on an H100 alone.
     """
     tile = replace(config, strips=config.strips * config.matrices, matrices=1)
     arithmetic = BY_TOKEN[replace(tile, stages=0, shares_buffer=False)]

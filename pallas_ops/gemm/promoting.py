@@ -70,6 +70,12 @@ def _add_products(operands: Operands, stage: Stage, first: int, sums: list[Array
         own = plgpu.load(_token_scales(stage, chunk, rows), layout=sm90.PER_ROW, optimized=False)
         return [own * _of_chunk(operands, stage, chunk, x) for x in stage.looked_up]
 
+    def while_it_runs() -> list[Array]:
+        threads.keep_order(stage.step)
+        scales = scales_of(0)
+        threads.keep_order(stage.step)
+        return scales
+
     def start_next(*running: sm90.Accumulator) -> list[Array]:
         def start(product: sm90.Accumulator) -> list[Array]:
             _start(product, stage.tokens[chunk].at[rows], _all_strips(operands, stage, chunk))
@@ -79,11 +85,7 @@ def _add_products(operands: Operands, stage: Stage, first: int, sums: list[Array
         return sm90.with_accumulator((STRIP, len(sums) * STRIP), start)
 
     def add(*products: sm90.Accumulator) -> list[Array]:
-        if chunks == 1:
-            threads.keep_order(stage.step)
-            scales.append(scales_of(0))
-            threads.keep_order(stage.step)
-        totals = list(sums)
+        scales, totals = early_scales or [while_it_runs()], list(sums)
         for chunk, product in enumerate(products):
             whole = product.read(pending=chunks - 1 - chunk)
             for i, scale in enumerate(scales[chunk]):
@@ -93,7 +95,7 @@ def _add_products(operands: Operands, stage: Stage, first: int, sums: list[Array
 
     if first:  # Starting before the last product is added up would spill registers.
         threads.keep_order(stage.step)
-    scales = [scales_of(chunk) for chunk in range(chunks) if chunks > 1]
+    early_scales = [scales_of(chunk) for chunk in range(chunks)] if chunks > 1 else None
     return start_next()
 
 

@@ -88,6 +88,17 @@ class DenseScheduler:
         clusters = persistent_blocks(tiles * config.multicast) // config.multicast
         return cls(problem, config, clusters if persists else tiles)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether the last tile of tokens begins early, since TMA is slow to fill rows past them.
+
+        It then stores some of the same bits as the one before. Tiles by column come in sizes that
+        leave few rows to fill.
+        """
+        config = self.config
+        has_spare_rows = self._end % (config.tile_m * config.multicast) > 0
+        return config.by_token and self._end > config.tile_m and has_spare_rows
+
     def each_tile(self, block: Array, run: Callable[[DenseTile], None]) -> Array | int:
         """Calls `run` on a block's tiles, and returns the steps that its pipeline has taken."""
         tiles, steps = math.prod(self.config.tiles(self.problem)), self.config.steps(self.problem)
@@ -120,13 +131,13 @@ class DenseScheduler:
         )
 
     def _first_token(self, row: Array) -> Array:
-        """TMA is slow to fill rows past the end, so the last tile by token overlaps the one before.
+        first = row * self.config.tile_m
+        return jnp.minimum(first, self._end - self.config.tile_m) if self.overlaps else first
 
-        Both then store the same bits. Tiles by column come in sizes that leave few rows to fill.
-        """
-        config, m = self.config, self.problem.m
-        first, last = row * config.tile_m, m + -m % 8 - config.tile_m
-        return jnp.minimum(first, last) if config.overlaps(self.problem) else first
+    @property
+    def _end(self) -> int:
+        """A tile begins on a multiple of 8 tokens, and so it ends on one."""
+        return 8 * pl.cdiv(self.problem.m, 8)
 
 
 class GroupedTile(NamedTuple):

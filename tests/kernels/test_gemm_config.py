@@ -104,6 +104,11 @@ def test_a_wide_weight_in_w8a8_is_read_in_long_runs_if_they_fit(adds_residual, s
     assert (chosen.tile_n, chosen.stages, chosen.tile_k) == (128, stages, depth)
 
 
+def test_one_buffer_makes_room_for_a_fourth_stage_in_w8a8s_widest_tile():
+    chosen = dense_config.choose(config.Problem(4096, 3584, 4096, 16, most_k=256, promotes=True))
+    assert (chosen.tile_n, chosen.stages, chosen.shares_buffer) == (256, 4, True)
+
+
 def test_a_tile_of_experts_is_no_taller_than_the_tokens():
     problem = grouped_config.GroupedProblem(96, 16, 3840, 1408, 2, config.Storage(4.125), tokens=16)
     assert grouped_config.choose_sm90(problem).tile_m == 16
